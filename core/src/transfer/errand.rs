@@ -1,9 +1,8 @@
-//! A copy into staging pieces that other threads may join. Its owner waits only for parts that are
-//! under way, and never for a thread that has yet to wake.
+//! A copy on the host that other threads may join. Its owner waits only for parts that are under way,
+//! and never for a thread that has yet to wake.
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
-use core::ops::DerefMut;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
 use super::staging::PIECE;
@@ -12,15 +11,15 @@ use crate::error::Result;
 /// Divides `PIECE`.
 const PART: usize = 64 << 10;
 
-struct Target {
-    start: *mut u8,
+struct Piece {
+    to: *mut u8,
+    from: *const u8,
     /// The bytes still to be copied.
     left: AtomicUsize,
 }
 
 pub(super) struct Errand {
-    targets: Vec<Target>,
-    from: *const u8,
+    pieces: Vec<Piece>,
     len: usize,
     /// Bytes handed out. It passes `len` as workers find nothing left.
     claimed: AtomicUsize,
@@ -46,16 +45,16 @@ impl Errand {
         if at >= self.len {
             return false;
         }
-        let (target, len) = (&self.targets[at / PIECE], PART.min(self.len - at));
-        // SAFETY: the part lies in the source and in this piece, is this thread's alone, and `run`
-        // waits for it.
-        unsafe { target.start.add(at % PIECE).copy_from_nonoverlapping(self.from.add(at), len) };
-        target.left.fetch_sub(len, Ordering::Release);
+        let (piece, offset, len) = (&self.pieces[at / PIECE], at % PIECE, PART.min(self.len - at));
+        // SAFETY: the part lies in both sides of this piece, is this thread's alone, and `run` waits
+        // for it.
+        unsafe { piece.to.add(offset).copy_from_nonoverlapping(piece.from.add(offset), len) };
+        piece.left.fetch_sub(len, Ordering::Release);
         true
     }
 
-    fn fill(&self, target: &Target) {
-        while target.left.load(Ordering::Acquire) > 0 {
+    fn finish(&self, piece: &Piece) {
+        while piece.left.load(Ordering::Acquire) > 0 {
             if !(self.has_work() && self.step()) {
                 std::thread::yield_now();
             }
@@ -63,34 +62,34 @@ impl Errand {
     }
 }
 
-/// Copies each `PIECE` of `from` to its piece, with the help of whoever `invite` passes the errand
-/// to. The calling thread runs `filled` on each piece in order, while later ones are copied.
-pub(super) fn run<T: DerefMut<Target = [u8]>>(
-    pieces: &mut [T],
-    from: &[u8],
+/// Copies the second of each pair to the first, with the help of whoever `invite` passes the errand
+/// to. Every pair but the last is a `PIECE` long. The calling thread runs `copied` on each target in
+/// order, while later ones are copied.
+pub(super) fn run<T: AsMut<[u8]>>(
+    pairs: &mut [(T, impl AsRef<[u8]>)],
     invite: impl FnOnce(&Arc<Errand>),
-    mut filled: impl FnMut(&mut T) -> Result<()>,
+    mut copied: impl FnMut(&mut T) -> Result<()>,
 ) -> Result<()> {
     /// Finishes the copy before the borrows end, also after an error or a panic.
     struct Finish(Arc<Errand>);
     impl Drop for Finish {
         fn drop(&mut self) {
-            self.0.targets.iter().for_each(|target| self.0.fill(target));
+            self.0.pieces.iter().for_each(|piece| self.0.finish(piece));
         }
     }
-    assert_eq!(pieces.len(), from.len().div_ceil(PIECE));
-    let mut pieces: Vec<&mut T> = pieces.iter_mut().collect();
-    let target = |(piece, source): (&mut &mut T, &[u8])| {
-        let bytes = &mut piece[..source.len()];
-        Target { start: bytes.as_mut_ptr(), left: AtomicUsize::new(bytes.len()) }
-    };
-    let targets = pieces.iter_mut().zip(from.chunks(PIECE)).map(target).collect();
-    let errand = Errand { targets, from: from.as_ptr(), len: from.len(), claimed: 0.into() };
-    let errand = &Finish(Arc::new(errand));
+    let (mut targets, mut pieces, mut len) = (Vec::new(), Vec::new(), 0);
+    for (target, source) in pairs {
+        let (to, from) = (target.as_mut(), source.as_ref());
+        assert!(to.len() == from.len() && to.len() <= PIECE && len == pieces.len() * PIECE);
+        len += to.len();
+        pieces.push(Piece { to: to.as_mut_ptr(), from: from.as_ptr(), left: to.len().into() });
+        targets.push(target);
+    }
+    let errand = &Finish(Arc::new(Errand { pieces, len, claimed: 0.into() }));
     invite(&errand.0);
-    errand.0.targets.iter().enumerate().try_for_each(|(index, target)| {
-        errand.0.fill(target);
-        filled(pieces[index])
+    errand.0.pieces.iter().zip(targets).try_for_each(|(piece, target)| {
+        errand.0.finish(piece);
+        copied(target)
     })
 }
 
@@ -105,18 +104,19 @@ mod tests {
     fn pieces_are_whole_when_handed_over_and_late_helpers_touch_nothing() {
         for (len, fails) in [0, 1, PART, 3 * PIECE + 7].map(|n| [(n, false), (n, true)]).concat() {
             let from: Vec<u8> = (0..len).map(|at| (at % 251) as u8 + 1).collect();
-            let mut pieces: Vec<_> = from.chunks(PIECE).map(|c| alloc::vec![0; c.len()]).collect();
+            let mut to = alloc::vec![0; len];
+            let mut pairs: Vec<_> = to.chunks_mut(PIECE).zip(from.chunks(PIECE)).collect();
             let (mut late, mut expected) = (None, from.chunks(PIECE));
             let invite = |errand: &alloc::sync::Arc<super::Errand>| {
                 let helper = late.insert(errand.clone()).clone();
                 std::thread::spawn(move || while helper.step() {});
             };
-            let outcome = run(&mut pieces, &from, invite, |piece| {
+            let outcome = run(&mut pairs, invite, |piece| {
                 assert!(Some(&piece[..]) == expected.next());
                 if fails { Err(Error::Closed) } else { Ok(()) }
             });
             assert_eq!(outcome.is_err(), fails && len > 0);
-            assert!(pieces.concat() == from && (fails || expected.next().is_none()));
+            assert!(to == from && (fails || expected.next().is_none()));
             assert!(!late.unwrap().step());
         }
     }

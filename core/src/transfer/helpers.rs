@@ -1,7 +1,7 @@
 //! The threads that join errands.
 //!
 //! Waking a thread takes as long as copying a megabyte. So a helper keeps looking for the next errand
-//! for a moment before it sleeps, and a steady flow of uploads finds it awake.
+//! for a moment before it sleeps, and a steady flow of copies finds it awake.
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
@@ -48,7 +48,7 @@ fn threads() -> &'static [Thread] {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let count = if crate::sync::IS_MODEL { 0 } else { cores.min(MOST_THREADS) - 1 };
         let start = |rank| {
-            let builder = thread::Builder::new().name("tightfit-stage".into());
+            let builder = thread::Builder::new().name("tightfit-copy".into());
             builder.spawn(move || help(rank)).ok().map(|handle| handle.thread().clone())
         };
         (std::process::id(), (0..count).map_while(start).collect())

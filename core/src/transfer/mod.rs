@@ -4,7 +4,6 @@
 //! [`HostBuffer`] moves into a [`Transfer`] and comes back at completion.
 
 mod completion;
-mod crew;
 #[cfg(feature = "std")]
 mod errand;
 #[cfg(feature = "std")]

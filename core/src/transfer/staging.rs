@@ -4,7 +4,7 @@
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
-use super::{Direction, crew};
+use super::Direction;
 use crate::addr::mib;
 use crate::error::Result;
 use crate::host::HostBuffer;
@@ -15,16 +15,28 @@ use crate::timeline::Fence;
 pub(super) const PIECE: usize = 1 << 20;
 /// A larger copy goes in rounds of this size, and stages at most three of them at once.
 const ROUND: usize = 64 * PIECE;
-/// Below this, handing whole pieces to other threads takes longer than it saves.
-const SHARED_FROM: usize = 2 * PIECE;
+/// How many pieces the bus may be ahead of the host in a download.
+const LEAD: usize = 16;
+
+/// Copies the second of each pair to the first, and runs `copied` on the first in order. Every pair but
+/// the last is a `PIECE` long. One core moves about a sixth of what the bus can carry, so others help.
+fn copy_pieces<T: AsMut<[u8]>>(
+    pairs: &mut [(T, impl AsRef<[u8]>)],
+    mut copied: impl FnMut(&mut T) -> Result<()>,
+) -> Result<()> {
+    #[cfg(feature = "std")]
+    if super::helpers::would_join(pairs.iter().map(|(_, from)| from.as_ref().len()).sum()) {
+        return super::errand::run(pairs, super::helpers::invite, copied);
+    }
+    pairs.iter_mut().try_for_each(|(to, from)| {
+        to.as_mut().copy_from_slice(from.as_ref());
+        copied(to)
+    })
+}
 
 /// Copies between two host slices of one length.
 pub(crate) fn copy_on_host(to: &mut [u8], from: &[u8]) -> Result<()> {
-    let pieces = to.chunks_mut(PIECE).zip(from.chunks(PIECE));
-    crew::share(from.len() >= SHARED_FROM, pieces.map(Ok), |(to, from)| {
-        to.copy_from_slice(from);
-        Ok(())
-    })
+    copy_pieces(&mut to.chunks_mut(PIECE).zip(from.chunks(PIECE)).collect::<Vec<_>>(), |_| Ok(()))
 }
 
 impl Stream {
@@ -43,20 +55,13 @@ impl Stream {
         for piece in bytes.chunks(PIECE) {
             staged.push(pool.uninit(piece.len())?);
         }
-        let (pieces, mut next) = (&mut staged[first..], addr);
-        let mut send = |piece: &mut HostBuffer<u8>| {
+        let mut pairs: Vec<_> = staged[first..].iter_mut().zip(bytes.chunks(PIECE)).collect();
+        let mut next = addr;
+        copy_pieces(&mut pairs, |piece| {
             let addr = next;
             next += piece.count() as u64;
             // SAFETY: the piece's span is part of the caller's, and nobody else gets the piece.
             unsafe { self.enqueue(Direction::Up, addr, piece) }
-        };
-        #[cfg(feature = "std")]
-        if super::helpers::would_join(bytes.len()) {
-            return super::errand::run(pieces, bytes, super::helpers::invite, send);
-        }
-        pieces.iter_mut().zip(bytes.chunks(PIECE)).try_for_each(|(piece, from)| {
-            piece.copy_from_slice(from);
-            send(piece)
         })
     }
 
@@ -92,20 +97,16 @@ impl Stream {
             let fence = self.timeline.fence();
             fence.record().map(|()| (piece, fence))
         });
-        let mut in_flight = VecDeque::new();
-        for round in bytes.chunks_mut(ROUND) {
-            let arrivals = round.chunks_mut(PIECE).map_while(|to| {
-                // The bus is kept a few pieces ahead of the host.
-                in_flight.extend(requests.by_ref().take(16 - in_flight.len()));
-                Some(
-                    in_flight
-                        .pop_front()?
-                        .and_then(|(piece, fence)| fence.synchronize().map(|()| (to, piece))),
-                )
-            });
-            crew::share(len >= SHARED_FROM, arrivals, |(to, piece)| {
-                to.copy_from_slice(&piece);
-                Ok(())
+        let mut in_flight = requests.by_ref().take(LEAD).collect::<Result<VecDeque<_>>>()?;
+        let mut targets = bytes.chunks_mut(PIECE);
+        while let Some((_, oldest)) = in_flight.front() {
+            oldest.synchronize()?;
+            in_flight.back().map(|(_, newest)| newest.poll()).transpose()?;
+            let arrived = in_flight.iter().take_while(|(_, fence)| fence.is_done()).count();
+            let pieces = in_flight.drain(..arrived).zip(&mut targets);
+            let mut pairs: Vec<_> = pieces.map(|((piece, _), to)| (to, piece)).collect();
+            copy_pieces(&mut pairs, |_| {
+                requests.next().transpose().map(|request| in_flight.extend(request))
             })?;
         }
         Ok(())
