@@ -20,11 +20,13 @@ use crate::stream::Stream;
 /// A buffer that cuBLAS and cudarc's copies take as `&x` and `&mut y`, and a kernel launch as
 /// [`x.on(&stream)?`](Self::on). It dereferences to the plain buffer for everything else.
 ///
-/// On a stream that the runtime has not adopted, such a call is still right, but blocks the host.
+/// On a stream that the runtime has not adopted, such a call blocks the host until its work is done.
+/// cudarc skips that wait while its context holds an error that no call has returned yet.
 ///
 /// cudarc's pointer traits cannot return an error. So if the buffer cannot be ordered, for instance
 /// on a stream of another context, the library gets a null pointer and the error is recorded in
-/// the cudarc context, whose next call returns it.
+/// the cudarc context, whose next call returns it. cuBLAS launches all the same, and so faults the
+/// device.
 #[derive(Debug)]
 pub struct Buffer<T> {
     plain: tightfit_core::Buffer<T>,

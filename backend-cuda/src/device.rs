@@ -6,20 +6,24 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUresult};
-use cudarc::driver::{CudaContext, DriverError};
+use cudarc::driver::{CudaContext, CudaStream, DriverError};
 use tightfit_core::backend::{
     DeviceInfo, DeviceMemory, DeviceResult, DeviceStream, DriverPool, DriverPools, PinnedMemory,
     Streams, Usage, VirtualMemory,
 };
 use tightfit_core::mib;
 
-use crate::driver::{Binding, Driver, call};
+use crate::driver::{Binding, Driver, ForkSafe, call};
+use crate::failure::describe;
 use crate::library::{is_forked, unavailable};
 use crate::queue::{Queue, RawStream};
 
 /// `CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED`, under the name that every toolkit has.
 const HAS_VIRTUAL_MEMORY: sys::CUdevice_attribute =
     sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
+/// Whether pages can be made so that a network card may register them.
+const HAS_RDMA_PAGES: sys::CUdevice_attribute =
+    sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
 
 /// One GPU, through one CUDA context. No call changes which context is current on its thread.
 #[derive(Clone)]
@@ -27,26 +31,43 @@ pub struct Device {
     pub(crate) driver: Arc<Driver>,
     info: DeviceInfo,
     has_virtual_memory: bool,
+    has_rdma_pages: bool,
     has_pools: bool,
+    can_pin: bool,
     /// For blocking copies. The legacy stream would make them wait for other streams.
     copies: Arc<RawStream>,
+    /// Keeps any later stream from being cudarc's first.
+    _first_stream: Option<Arc<ForkSafe<Arc<CudaStream>>>>,
 }
 
 impl Device {
     /// Opens the GPU with this ordinal, on its primary context. Without a driver or such a GPU this
     /// is an error of kind `Unavailable`, where cudarc would panic.
     pub fn new(ordinal: usize) -> DeviceResult<Self> {
-        let fail =
-            |error: DriverError| unavailable(format!("cannot open GPU {ordinal}: {:?}", error.0));
+        let fail = |error: DriverError| {
+            unavailable(format!("cannot open GPU {ordinal}: {}", describe(error.0)))
+        };
         let count = crate::platform::device_count()?;
         if ordinal >= count {
             return Err(unavailable(format!("there is no GPU {ordinal}: the driver sees {count}")));
         }
         let _binding = Binding::keep();
-        Self::from_context(&CudaContext::new(ordinal).map_err(fail)?)
+        let context = CudaContext::new(ordinal).map_err(fail)?;
+        let device = Self::from_context(&context)?;
+        // While cudarc tracks events, its first stream waits for the whole device, which spoils
+        // every capture under way.
+        // SAFETY: the context is new, and tracks again before anyone can make a slice on it.
+        let first = unsafe {
+            context.disable_event_tracking();
+            let first = device.driver.call_cudarc("cuStreamCreate", || context.new_stream());
+            context.enable_event_tracking();
+            first?
+        };
+        Ok(Self { _first_stream: Some(Arc::new(ForkSafe::new(&context, first))), ..device })
     }
 
-    /// Uses the program's own context.
+    /// Uses the program's own context. If that has no stream of cudarc's, making one waits for the
+    /// device and spoils any capture, also when the runtime makes it.
     pub fn from_context(context: &Arc<CudaContext>) -> DeviceResult<Self> {
         let driver = Arc::new(Driver::new(context)?);
         let name = driver.call_cudarc("cuDeviceGetName", || context.name())?;
@@ -54,21 +75,17 @@ impl Device {
         let has =
             |what| driver.call_cudarc("cuDeviceGetAttribute", || Ok(context.attribute(what)? != 0));
         let has_virtual_memory = has(HAS_VIRTUAL_MEMORY)?;
+        let has_rdma_pages = has_virtual_memory && has(HAS_RDMA_PAGES)?;
+        let can_pin = has(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED)?;
         let has_pools = has(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)?;
         // Without virtual memory, this is still the step in which the driver takes memory.
         let mut granularity = mib(2) as usize;
         if has_virtual_memory {
             let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+            let page = page_properties(context, has_rdma_pages);
             // SAFETY: both pointers are to locals.
             unsafe {
-                call!(
-                    driver,
-                    cuMemGetAllocationGranularity(
-                        &mut granularity,
-                        &page_properties(context),
-                        minimum
-                    )
-                )
+                call!(driver, cuMemGetAllocationGranularity(&mut granularity, &page, minimum))
             }?;
         }
         let mut info = DeviceInfo::new(name, capacity as u64, granularity as u64);
@@ -79,7 +96,10 @@ impl Device {
             driver,
             info,
             has_virtual_memory,
+            has_rdma_pages,
             has_pools,
+            can_pin,
+            _first_stream: None,
         })
     }
 
@@ -122,14 +142,19 @@ fn numa_node(driver: &Driver) -> Option<u32> {
         .ok()
 }
 
-pub(crate) fn page_properties(context: &CudaContext) -> sys::CUmemAllocationProp {
-    // SAFETY: a C struct of integers, pointers and enums, for each of which zero is valid.
-    let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
-    properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+pub(crate) fn location_of(context: &CudaContext) -> sys::CUmemLocation {
     let location =
         [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, context.cu_device()];
     // SAFETY: a location is a type and an id in every toolkit; only the id's Rust name varies.
-    properties.location = unsafe { std::mem::transmute::<[i32; 2], sys::CUmemLocation>(location) };
+    unsafe { std::mem::transmute::<[i32; 2], sys::CUmemLocation>(location) }
+}
+
+fn page_properties(context: &CudaContext, is_for_rdma: bool) -> sys::CUmemAllocationProp {
+    // SAFETY: a C struct of integers, pointers and enums, for each of which zero is valid.
+    let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
+    properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.location = location_of(context);
+    properties.allocFlags.gpuDirectRDMACapable = is_for_rdma.into();
     properties
 }
 
@@ -177,7 +202,7 @@ unsafe impl DeviceMemory for Device {
     }
 
     fn pinned_memory(&self) -> Option<&dyn PinnedMemory> {
-        Some(self)
+        self.can_pin.then_some(self)
     }
 
     fn driver_pools(&self) -> Option<&dyn DriverPools> {
@@ -211,7 +236,7 @@ unsafe impl VirtualMemory for Device {
     }
 
     fn create_page(&self, size: u64) -> DeviceResult<u64> {
-        let (mut page, properties) = (0, page_properties(self.context()));
+        let (mut page, properties) = (0, page_properties(self.context(), self.has_rdma_pages));
         // SAFETY: both pointers are to locals.
         unsafe { call!(self.driver, cuMemCreate(&mut page, size as usize, &properties, 0)) }?;
         self.driver.bytes.add(size);

@@ -11,6 +11,7 @@ use cudarc::driver::{CudaContext, DriverError};
 use tightfit_core::backend::{DeviceResult, Usage};
 use tightfit_core::{DeviceError, DeviceErrorKind};
 
+use crate::failure::translate;
 use crate::library::{Library, is_forked};
 use crate::peers::Access;
 
@@ -24,11 +25,14 @@ macro_rules! call {
 pub(crate) use call;
 
 /// A cudarc value that is not dropped in a forked child, where its destructor would call the driver.
-pub(crate) struct ForkSafe<T>(ManuallyDrop<T>);
+pub(crate) struct ForkSafe<T> {
+    value: ManuallyDrop<T>,
+    context: usize,
+}
 
 impl<T> ForkSafe<T> {
-    pub fn new(value: T) -> Self {
-        Self(ManuallyDrop::new(value))
+    pub fn new(context: &CudaContext, value: T) -> Self {
+        Self { value: ManuallyDrop::new(value), context: context.cu_ctx() as usize }
     }
 }
 
@@ -36,7 +40,7 @@ impl<T> Deref for ForkSafe<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        &self.0
+        &self.value
     }
 }
 
@@ -45,10 +49,10 @@ impl<T> Drop for ForkSafe<T> {
         if is_forked() {
             return;
         }
-        // cudarc's destructors bind their context to the thread, and leave it there.
-        let _binding = Binding::keep();
+        // cudarc's destructors bind their context to the thread, and leave it there or destroy it.
+        let _binding = Binding::unless(self.context as sys::CUcontext);
         // SAFETY: this is the value's only drop, and nothing uses it afterwards.
-        unsafe { ManuallyDrop::drop(&mut self.0) };
+        unsafe { ManuallyDrop::drop(&mut self.value) };
     }
 }
 
@@ -62,11 +66,17 @@ impl Binding {
         unsafe { sys::cuCtxGetCurrent(&mut current) };
         Self(current)
     }
+
+    /// `None` if `context` is current, so that binding it changes nothing.
+    fn unless(context: sys::CUcontext) -> Option<Self> {
+        let binding = ManuallyDrop::new(Self::keep());
+        (binding.0 != context).then(|| ManuallyDrop::into_inner(binding))
+    }
 }
 
 impl Drop for Binding {
     fn drop(&mut self) {
-        // SAFETY: the context was current a moment ago. If it is gone since, the call fails.
+        // SAFETY: the context was current a moment ago, and this thread has destroyed no such one.
         unsafe { sys::cuCtxSetCurrent(self.0) };
     }
 }
@@ -107,7 +117,7 @@ impl Driver {
     pub fn new(context: &Arc<CudaContext>) -> DeviceResult<Self> {
         Ok(Self {
             library: Library::get()?,
-            context: ForkSafe::new(context.clone()),
+            context: ForkSafe::new(context, context.clone()),
             calls: AtomicU64::new(0),
             bytes: Gauge::default(),
             address_bytes: Gauge::default(),
@@ -125,11 +135,9 @@ impl Driver {
             ));
         }
         self.calls.fetch_add(1, Relaxed);
-        let binding = Binding::keep();
-        if binding.0 == self.context.cu_ctx() {
-            std::mem::forget(binding);
+        let Some(binding) = Binding::unless(self.context.cu_ctx()) else {
             return Ok((Relaxation::begin(), None));
-        }
+        };
         // SAFETY: the context is alive, since `self` holds it.
         let bound = unsafe { sys::cuCtxSetCurrent(self.context.cu_ctx()) };
         bound.result().map_err(|error| translate("cuCtxSetCurrent", error.0))?;
@@ -198,30 +206,4 @@ impl Gauge {
     pub fn remove(&self, bytes: u64) {
         self.now.fetch_sub(bytes, Relaxed);
     }
-}
-
-fn translate(name: &str, result: CUresult) -> DeviceError {
-    use CUresult::*;
-    let kind = match result {
-        CUDA_ERROR_OUT_OF_MEMORY => DeviceErrorKind::OutOfMemory,
-        // After each of these, the driver's manual says, the context can never be used again.
-        CUDA_ERROR_DEINITIALIZED
-        | CUDA_ERROR_ECC_UNCORRECTABLE
-        | CUDA_ERROR_NVLINK_UNCORRECTABLE
-        | CUDA_ERROR_ILLEGAL_ADDRESS
-        | CUDA_ERROR_LAUNCH_TIMEOUT
-        | CUDA_ERROR_CONTEXT_IS_DESTROYED
-        | CUDA_ERROR_ASSERT
-        | CUDA_ERROR_HARDWARE_STACK_ERROR
-        | CUDA_ERROR_ILLEGAL_INSTRUCTION
-        | CUDA_ERROR_MISALIGNED_ADDRESS
-        | CUDA_ERROR_INVALID_ADDRESS_SPACE
-        | CUDA_ERROR_INVALID_PC
-        | CUDA_ERROR_LAUNCH_FAILED
-        | CUDA_ERROR_EXTERNAL_DEVICE => DeviceErrorKind::Lost,
-        // CONTAINED, TENSOR_MEMORY_LEAK and MPS_CLIENT_TERMINATED, which older toolkits do not name.
-        _ if [226, 721, 810].contains(&(result as u32)) => DeviceErrorKind::Lost,
-        _ => DeviceErrorKind::Failed,
-    };
-    DeviceError::new(kind, format!("{name} returned {result:?} ({})", result as u32))
 }

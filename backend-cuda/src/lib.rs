@@ -20,6 +20,7 @@
 mod buffer;
 mod device;
 mod driver;
+mod failure;
 mod library;
 mod peers;
 mod platform;

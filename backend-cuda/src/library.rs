@@ -14,7 +14,8 @@ const NAMES: &[&str] =
     if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so", "libcuda.so.1"] };
 
 /// A library with these has every other call that this crate makes: they are the oldest and newest.
-const WITNESSES: [&str; 3] = ["cuInit", "cuMemAddressReserve", "cuUserObjectCreate"];
+const WITNESSES: [&str; 4] =
+    ["cuInit", "cuMemAddressReserve", "cuUserObjectCreate", "cuGetErrorName"];
 
 type GetCaptureInfo = unsafe extern "C" fn(
     sys::CUstream,
@@ -44,7 +45,8 @@ impl Library {
 
     fn load() -> DeviceResult<Self> {
         // SAFETY: the driver's initializers have no preconditions.
-        let loaded = NAMES.iter().find_map(|name| unsafe { libloading::Library::new(*name) }.ok());
+        let open = |name: &&str| unsafe { libloading::Library::new(*name) }.ok();
+        let loaded = linked().or_else(|| NAMES.iter().find_map(open));
         let loaded = loaded.ok_or_else(|| {
             unavailable(format!(
                 "{} was not found; is an NVIDIA driver installed?",
@@ -65,6 +67,21 @@ impl Library {
         watch_forks();
         Ok(Self { get_capture_info, _loaded: loaded })
     }
+}
+
+/// The driver that the process has already. If cudarc is linked to it, a search by name might find
+/// a toolkit's stub instead.
+fn linked() -> Option<libloading::Library> {
+    #[cfg(unix)]
+    {
+        let only_if_loaded = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
+        // SAFETY: nothing is loaded, so no initializer runs.
+        unsafe { libloading::os::unix::Library::open(Some("libcuda.so.1"), only_if_loaded) }
+            .ok()
+            .map(Into::into)
+    }
+    #[cfg(not(unix))]
+    None
 }
 
 pub(crate) fn unavailable(why: impl Into<String>) -> DeviceError {

@@ -10,7 +10,8 @@ use crate::driver::{Driver, call};
 
 #[derive(Default)]
 struct Grants {
-    peers: Vec<sys::CUmemAccessDesc>,
+    /// By ordinal.
+    peers: BTreeMap<usize, sys::CUmemAccessDesc>,
     /// Sizes by address.
     mappings: BTreeMap<u64, u64>,
 }
@@ -34,7 +35,7 @@ unsafe fn grant(
 
 fn access_for(gpu: &Driver) -> sys::CUmemAccessDesc {
     sys::CUmemAccessDesc {
-        location: crate::device::page_properties(&gpu.context).location,
+        location: crate::device::location_of(&gpu.context),
         flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
     }
 }
@@ -51,7 +52,7 @@ impl Access {
     /// It is mapped until `unmap`.
     pub unsafe fn open(&self, own: &Driver, addr: u64, size: u64) -> DeviceResult<()> {
         let mut grants = self.grants();
-        for to in [&access_for(own)].into_iter().chain(&grants.peers) {
+        for to in [&access_for(own)].into_iter().chain(grants.peers.values()) {
             // SAFETY: the caller's contract.
             unsafe { grant(own, (addr, size), to) }?;
         }
@@ -85,7 +86,7 @@ impl Access {
             // SAFETY: a listed mapping stays until the lock is released.
             unsafe { grant(own, (addr, size), &to) }?;
         }
-        grants.peers.push(to);
+        grants.peers.insert(peer.context.ordinal(), to);
         Ok(())
     }
 }

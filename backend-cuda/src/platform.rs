@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::CudaContext;
+use cudarc::driver::{CudaContext, DriverError};
 use tightfit_core::backend::{self, DeviceMemory, DeviceResult};
 
 use crate::device::Device;
+use crate::failure::describe;
 use crate::library::{Library, unavailable};
 
 /// The GPUs that the driver sees, each on its primary context. For a
@@ -24,7 +25,9 @@ impl Platform {
 pub(crate) fn device_count() -> DeviceResult<usize> {
     Library::get()?;
     let count = CudaContext::device_count();
-    Ok(count.map_err(|error| unavailable(format!("cannot start CUDA: {:?}", error.0)))? as usize)
+    let fail =
+        |error: DriverError| unavailable(format!("cannot start CUDA: {}", describe(error.0)));
+    Ok(count.map_err(fail)? as usize)
 }
 
 impl backend::Platform for Platform {

@@ -40,7 +40,7 @@ impl Queue {
         Self {
             driver: driver.clone(),
             id: id_of(stream.cu_stream()),
-            stream: ForkSafe::new(stream),
+            stream: ForkSafe::new(&driver.context, stream),
         }
     }
 

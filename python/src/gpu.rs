@@ -67,12 +67,7 @@ impl Gpu {
         };
         let runtime = runtime_of(index)?;
         let backend = match (runtime.backend::<cuda::Device>(), runtime.backend::<mock::Device>()) {
-            (Some(device), _) => {
-                // SAFETY: this library makes no cudarc slice, whose uses the events would track. With
-                // them on, the first new stream would wait for the whole device.
-                unsafe { device.context().disable_event_tracking() };
-                Backend::Cuda(device.clone())
-            }
+            (Some(device), _) => Backend::Cuda(device.clone()),
             (_, Some(device)) => Backend::Mock(device.clone(), Mutex::default()),
             _ => return refuse("the backend is neither CUDA nor the mock"),
         };

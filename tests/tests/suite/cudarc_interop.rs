@@ -137,6 +137,36 @@ fn no_call_changes_the_current_context() {
 }
 
 #[test]
+#[ignore = "needs a CUDA GPU"]
+fn a_new_device_and_its_first_stream_leave_a_capture_whole() {
+    let gpu = Cuda::new();
+    let [stream] = own_streams(&gpu);
+    let target = stream.upload(&[1u8]).unwrap();
+    stream.synchronize().unwrap();
+    let launch = gpu.capture(&stream, &mut || {
+        gpu.fill(&stream, target.address(), 1, 7);
+        Runtime::builder(cuda::Device::new(0).unwrap()).build().unwrap().stream().unwrap();
+    });
+    launch();
+    assert_eq!(stream.download(&target).unwrap(), [7]);
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn pages_are_fit_for_rdma_where_the_gpu_allows_it() {
+    let gpu = Cuda::new();
+    let ([stream], context) = (own_streams(&gpu), gpu.device.context());
+    let (buffer, mut is_fit) = (stream.zeros::<u8>(1).unwrap(), 0u32);
+    let allows =
+        sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+    let fit = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE;
+    // SAFETY: the attribute is a boolean, and the pointer is to a local.
+    let asked =
+        unsafe { sys::cuPointerGetAttribute((&raw mut is_fit).cast(), fit, buffer.address()) };
+    assert_eq!((asked.result(), is_fit != 0), (Ok(()), context.attribute(allows).unwrap() != 0));
+}
+
+#[test]
 fn the_mock_is_not_taken_for_cuda() {
     let runtime = mock::Device::new().builder().build().unwrap();
     assert_eq!(cuda::Stream::new(&runtime), Err(Error::WrongRuntime));

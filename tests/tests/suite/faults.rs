@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use tightfit::{
     AllocatorKind, Array, DeviceErrorKind, Error, HostPools, Infeed, Outfeed, Report, Result,
-    Runtime, RuntimeBuilder, Slack, kib, mib, mock,
+    Runtime, RuntimeBuilder, Slack, Stream, kib, mib, mock,
 };
 
-use crate::rig::{Reports, Rig, eventually, free, queue};
+use crate::rig::{Reports, Rig, eventually, free, queue, start};
 
 const PAGE: usize = 4096;
 
@@ -17,7 +17,7 @@ type Tour = fn(&Runtime) -> Result<()>;
 fn pressure(runtime: &Runtime) -> Result<()> {
     let (a, b) = (runtime.stream()?, runtime.stream()?);
     let margin = if runtime.has_guards() { 512 } else { 0 };
-    let block = |stream: &tightfit::Stream, pages| stream.zeros::<u8>(pages * PAGE - margin);
+    let block = |stream: &Stream, pages| stream.zeros::<u8>(pages * PAGE - margin);
     let blocks = (0..6).map(|_| block(&a, 8)).collect::<Result<Vec<_>>>()?;
     let mut kept: Vec<_> = blocks.into_iter().skip(1).step_by(2).collect();
     drop(block(&a, 20)?);
@@ -155,19 +155,46 @@ fn a_loss_at_any_call_is_reported_and_nothing_is_handed_out_again() {
     });
 }
 
+/// `doom` holds the stream, and returns what then loses the device.
+pub fn every_waiter_hears(rig: &dyn Rig, doom: impl FnOnce(&Stream) -> Box<dyn FnOnce()>) {
+    let (runtime, stream) = start(rig.builder().limit(mib(2)).wait_for_memory(Duration::MAX));
+    let (infeed, outfeed) = (runtime.infeed().unwrap(), runtime.outfeed().unwrap());
+    let buffer = stream.zeros::<u8>(1).unwrap();
+    stream.download(&buffer).unwrap();
+    let lose = doom(&stream);
+    let [blocked, timed, awaited, called] =
+        [(); 4].map(|()| stream.start_download(&buffer).unwrap());
+    let (sender, received) = std::sync::mpsc::channel();
+    called.on_complete(move |result| sender.send(result.map(drop)).unwrap());
+    let _filler = stream.uninit::<u8>(1 << 20).unwrap();
+    std::thread::scope(|scope| {
+        let waiters = [
+            scope.spawn(|| stream.synchronize()),
+            scope.spawn(|| stream.allocate(mib(1)).map(drop)),
+            scope.spawn(|| blocked.wait().map(drop)),
+            scope.spawn(|| timed.wait_timeout(Duration::MAX).map(drop)),
+            scope.spawn(|| pollster::block_on(awaited).map(drop)),
+            scope.spawn(|| infeed.pop(&stream).wait().map(drop)),
+            scope.spawn(|| outfeed.pop().wait().map(drop)),
+            scope.spawn(move || received.recv().unwrap()),
+        ];
+        std::thread::sleep(Duration::from_millis(50));
+        let ended_early = waiters.iter().position(|waiter| waiter.is_finished());
+        lose();
+        let heard = waiters.map(|waiter| waiter.join().unwrap().map_err(|e| e.is_device_lost()));
+        assert_eq!((ended_early, heard), (None, [Err(true); 8]));
+    });
+    assert!(stream.allocate(1).unwrap_err().is_device_lost());
+}
+
 #[test]
 fn a_loss_wakes_every_waiter() {
     let gpu = mock::Device::new();
-    let runtime = gpu.builder().limit(mib(2)).wait_for_memory(Duration::MAX).build().unwrap();
-    let stream = runtime.stream().unwrap();
-    let (_hold, _full) = (queue(&stream).hold(), stream.zeros::<u8>(2 << 20).unwrap());
-    std::thread::scope(|scope| {
-        let waiters =
-            [scope.spawn(|| stream.synchronize()), scope.spawn(|| stream.allocate(1).map(drop))];
-        std::thread::sleep(Duration::from_millis(20));
-        gpu.lose();
-        assert!(
-            waiters.into_iter().all(|waiter| waiter.join().unwrap().unwrap_err().is_device_lost())
-        );
+    every_waiter_hears(&gpu, |stream| {
+        let (gpu, hold) = (gpu.clone(), queue(stream).hold());
+        Box::new(move || {
+            gpu.lose();
+            drop(hold);
+        })
     });
 }

@@ -195,11 +195,16 @@ fn with_fake_driver(source: &str, cause: &str) {
 
 #[test]
 fn a_stub_library_is_a_quiet_error() {
-    let names =
-        ["cuInit", "cuMemAddressReserve", "cuUserObjectCreate", "cuStreamGetCaptureInfo_v2"];
+    let names = [
+        "cuInit",
+        "cuGetErrorName",
+        "cuMemAddressReserve",
+        "cuUserObjectCreate",
+        "cuStreamGetCaptureInfo_v2",
+    ];
     with_fake_driver(
         &names.map(|name| format!("int {name}() {{ return 34; }}")).concat(),
-        "STUB_LIBRARY",
+        "a toolkit's stub",
     );
 }
 
@@ -210,24 +215,17 @@ fn a_library_without_the_calls_is_a_quiet_error() {
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
-fn a_kernel_fault_poisons_the_runtime() {
-    use cudarc::driver::{LaunchConfig, PushKernelArg};
+fn a_kernel_fault_wakes_every_waiter() {
     let case = || {
         let gpu = Cuda::new();
-        let stream = cuda::Stream::new(&gpu.builder().build().unwrap()).unwrap();
-        let (buffer, kernel) = (stream.zeros::<f32>(1).unwrap(), gpu.kernel("twice"));
-        // SAFETY: it is not: the null pointers fault the device, in a process made for that.
-        unsafe {
-            stream
-                .cuda()
-                .launch_builder(&kernel)
-                .arg(&0u64)
-                .arg(&0u64)
-                .launch(LaunchConfig::for_num_elems(1))
-        }
-        .unwrap();
-        assert!(stream.download(&buffer).unwrap_err().is_device_lost());
-        assert!(stream.allocate(1).unwrap_err().is_device_lost());
+        crate::faults::every_waiter_hears(&gpu, |stream| {
+            // Loading a kernel waits for the device, so it runs once before the stream is held.
+            gpu.poke(stream, stream.zeros::<u8>(1).unwrap().address(), 0);
+            stream.synchronize().unwrap();
+            let hold = gpu.hold(stream);
+            gpu.poke(stream, 0, 0);
+            Box::new(move || drop(hold))
+        });
     };
     in_child(|_| (), case);
 }

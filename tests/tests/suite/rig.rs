@@ -177,17 +177,14 @@ impl Rig for Cuda {
     }
 
     fn hold(&self, stream: &Stream) -> Box<dyn Any + Send> {
-        let (stream, kernel) = (cuda_stream(stream), self.kernel("stall"));
-        stream.context().bind_to_thread().unwrap();
-        // SAFETY: the memory is never freed, and the kernel takes just its address.
+        self.device.context().bind_to_thread().unwrap();
+        // SAFETY: the memory is never freed.
         unsafe {
             let flag = cudarc::driver::result::malloc_host(4, sys::CU_MEMHOSTALLOC_DEVICEMAP)
                 .unwrap()
                 .cast::<u32>();
             flag.write(0);
-            let one =
-                LaunchConfig { grid_dim: (1, 1, 1), block_dim: (1, 1, 1), shared_mem_bytes: 0 };
-            stream.launch_builder(&kernel).arg(&(flag as u64)).launch(one).unwrap();
+            self.launch(stream, "stall", 1, [flag as u64, 0]);
             Box::new(Gate(AtomicU32::from_ptr(flag)))
         }
     }

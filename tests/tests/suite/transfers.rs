@@ -161,31 +161,6 @@ fn callbacks_go_to_the_users_executor() {
 }
 
 #[test]
-fn a_lost_device_reaches_every_kind_of_waiter() {
-    let gpu = mock::Device::new();
-    let (runtime, stream) = start(&gpu);
-    let (buffer, _hold) = (stream.zeros::<u8>(1).unwrap(), queue(&stream).hold());
-    let [blocked, timed, awaited, called] =
-        [(); 4].map(|()| stream.start_download(&buffer).unwrap());
-    let ((sender, received), infeed) = (mpsc::channel(), runtime.infeed().unwrap());
-    called.on_complete(move |result| sender.send(result.map(drop)).unwrap());
-    std::thread::scope(|scope| {
-        let waiters = [
-            scope.spawn(|| blocked.wait().map(drop)),
-            scope.spawn(|| timed.wait_timeout(Duration::MAX).map(drop)),
-            scope.spawn(|| pollster::block_on(awaited).map(drop)),
-            scope.spawn(|| infeed.pop(&stream).wait().map(drop)),
-            scope.spawn(move || received.recv().unwrap()),
-        ];
-        std::thread::sleep(Duration::from_millis(20));
-        gpu.lose();
-        assert!(
-            waiters.into_iter().all(|waiter| waiter.join().unwrap().unwrap_err().is_device_lost())
-        );
-    });
-}
-
-#[test]
 fn a_refused_copy_hands_its_host_buffer_back() {
     let gpu = mock::Device::new();
     let (_, stream) = start(&gpu);
