@@ -30,6 +30,7 @@ pub struct HostPool(Arc<Shared>);
 
 struct Shared {
     source: Source,
+    limit: u64,
     state: Lock<State>,
     janitor: Worker,
 }
@@ -64,6 +65,7 @@ impl HostPool {
         };
         Self(Arc::new(Shared {
             source,
+            limit: policy.limit,
             state: Lock::new(state),
             janitor: Worker::new("tightfit-unpin"),
         }))
@@ -262,6 +264,10 @@ impl HostPool {
     /// The NUMA node that it prefers.
     pub fn numa_node(&self) -> Option<u32> {
         self.0.source.node
+    }
+
+    pub(crate) fn limit(&self) -> u64 {
+        self.0.limit
     }
 
     pub(super) fn regions(&self) -> &Regions {

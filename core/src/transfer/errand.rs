@@ -3,9 +3,10 @@
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::slice::{from_raw_parts, from_raw_parts_mut};
 use core::sync::atomic::{AtomicUsize, Ordering};
 
-use super::staging::PIECE;
+use super::staging::{PIECE, Reader};
 use crate::error::Result;
 
 /// Divides `PIECE`.
@@ -20,6 +21,7 @@ struct Piece {
 
 pub(super) struct Errand {
     pieces: Vec<Piece>,
+    reader: Reader,
     len: usize,
     /// Bytes handed out. It passes `len` as workers find nothing left.
     claimed: AtomicUsize,
@@ -48,7 +50,16 @@ impl Errand {
         let (piece, offset, len) = (&self.pieces[at / PIECE], at % PIECE, PART.min(self.len - at));
         // SAFETY: the part lies in both sides of this piece, is this thread's alone, and `run` waits
         // for it.
-        unsafe { piece.to.add(offset).copy_from_nonoverlapping(piece.from.add(offset), len) };
+        let (to, from) = unsafe {
+            (
+                from_raw_parts_mut(piece.to.add(offset), len),
+                from_raw_parts(piece.from.add(offset), len),
+            )
+        };
+        match self.reader {
+            Reader::Host => to.copy_from_slice(from),
+            Reader::Device => super::bypass::copy(to, from),
+        }
         piece.left.fetch_sub(len, Ordering::Release);
         true
     }
@@ -67,6 +78,7 @@ impl Errand {
 /// order, while later ones are copied.
 pub(super) fn run<T: AsMut<[u8]>>(
     pairs: &mut [(T, impl AsRef<[u8]>)],
+    reader: Reader,
     invite: impl FnOnce(&Arc<Errand>),
     mut copied: impl FnMut(&mut T) -> Result<()>,
 ) -> Result<()> {
@@ -85,7 +97,7 @@ pub(super) fn run<T: AsMut<[u8]>>(
         pieces.push(Piece { to: to.as_mut_ptr(), from: from.as_ptr(), left: to.len().into() });
         targets.push(target);
     }
-    let errand = &Finish(Arc::new(Errand { pieces, len, claimed: 0.into() }));
+    let errand = &Finish(Arc::new(Errand { pieces, reader, len, claimed: 0.into() }));
     invite(&errand.0);
     errand.0.pieces.iter().zip(targets).try_for_each(|(piece, target)| {
         errand.0.finish(piece);
@@ -97,7 +109,7 @@ pub(super) fn run<T: AsMut<[u8]>>(
 mod tests {
     use alloc::vec::Vec;
 
-    use super::{PART, PIECE, run};
+    use super::{PART, PIECE, Reader, run};
     use crate::error::Error;
 
     #[test]
@@ -111,7 +123,7 @@ mod tests {
                 let helper = late.insert(errand.clone()).clone();
                 std::thread::spawn(move || while helper.step() {});
             };
-            let outcome = run(&mut pairs, invite, |piece| {
+            let outcome = run(&mut pairs, Reader::Device, invite, |piece| {
                 assert!(Some(&piece[..]) == expected.next());
                 if fails { Err(Error::Closed) } else { Ok(()) }
             });

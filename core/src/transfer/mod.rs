@@ -3,6 +3,8 @@
 //! Borrowed host memory is used only while a call lasts. For a copy that goes on afterwards, a
 //! [`HostBuffer`] moves into a [`Transfer`] and comes back at completion.
 
+#[cfg(feature = "std")]
+mod bypass;
 mod completion;
 #[cfg(feature = "std")]
 mod errand;

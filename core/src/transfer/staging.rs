@@ -13,20 +13,28 @@ use crate::timeline::Fence;
 
 /// Large enough for the bus, and small enough that little is left when the host's last copy ends.
 pub(super) const PIECE: usize = 1 << 20;
-/// A larger copy goes in rounds of this size, and stages at most three of them at once.
-const ROUND: usize = 64 * PIECE;
+/// A larger upload goes in rounds of this many pieces, and stages at most three of them at once.
+const ROUND: usize = 64;
 /// How many pieces the bus may be ahead of the host in a download.
 const LEAD: usize = 16;
+
+/// Who reads a copy's target next.
+#[derive(Clone, Copy)]
+pub(super) enum Reader {
+    Host,
+    Device,
+}
 
 /// Copies the second of each pair to the first, and runs `copied` on the first in order. Every pair but
 /// the last is a `PIECE` long. One core moves about a sixth of what the bus can carry, so others help.
 fn copy_pieces<T: AsMut<[u8]>>(
     pairs: &mut [(T, impl AsRef<[u8]>)],
+    #[cfg_attr(not(feature = "std"), expect(unused))] reader: Reader,
     mut copied: impl FnMut(&mut T) -> Result<()>,
 ) -> Result<()> {
     #[cfg(feature = "std")]
     if super::helpers::would_join(pairs.iter().map(|(_, from)| from.as_ref().len()).sum()) {
-        return super::errand::run(pairs, super::helpers::invite, copied);
+        return super::errand::run(pairs, reader, super::helpers::invite, copied);
     }
     pairs.iter_mut().try_for_each(|(to, from)| {
         to.as_mut().copy_from_slice(from.as_ref());
@@ -36,10 +44,16 @@ fn copy_pieces<T: AsMut<[u8]>>(
 
 /// Copies between two host slices of one length.
 pub(crate) fn copy_on_host(to: &mut [u8], from: &[u8]) -> Result<()> {
-    copy_pieces(&mut to.chunks_mut(PIECE).zip(from.chunks(PIECE)).collect::<Vec<_>>(), |_| Ok(()))
+    let mut pairs: Vec<_> = to.chunks_mut(PIECE).zip(from.chunks(PIECE)).collect();
+    copy_pieces(&mut pairs, Reader::Host, |_| Ok(()))
 }
 
 impl Stream {
+    /// How many pieces a copy takes at a time: `most`, or fewer if the pool's limit is low.
+    fn pieces_at_once(&self, most: usize) -> usize {
+        (self.host_pool().limit() / 4 / PIECE as u64).clamp(1, most as u64) as usize
+    }
+
     /// Queues `bytes` to `addr`, and adds the pieces that carry them to `staged`. Never waits.
     ///
     /// # Safety
@@ -57,7 +71,7 @@ impl Stream {
         }
         let mut pairs: Vec<_> = staged[first..].iter_mut().zip(bytes.chunks(PIECE)).collect();
         let mut next = addr;
-        copy_pieces(&mut pairs, |piece| {
+        copy_pieces(&mut pairs, Reader::Device, |piece| {
             let addr = next;
             next += piece.count() as u64;
             // SAFETY: the piece's span is part of the caller's, and nobody else gets the piece.
@@ -71,8 +85,9 @@ impl Stream {
     ///
     /// As for [`Stream::enqueue`].
     pub(super) unsafe fn write_bytes(&self, addr: u64, bytes: &[u8]) -> Result<()> {
-        for (index, round) in bytes.chunks(ROUND).enumerate() {
-            let addr = addr + (index * ROUND) as u64;
+        let step = self.pieces_at_once(ROUND) * PIECE;
+        for (index, round) in bytes.chunks(step).enumerate() {
+            let addr = addr + (index * step) as u64;
             if index > 0 {
                 self.mark();
             }
@@ -97,7 +112,8 @@ impl Stream {
             let fence = self.timeline.fence();
             fence.record().map(|()| (piece, fence))
         });
-        let mut in_flight = requests.by_ref().take(LEAD).collect::<Result<VecDeque<_>>>()?;
+        let lead = self.pieces_at_once(LEAD);
+        let mut in_flight = requests.by_ref().take(lead).collect::<Result<VecDeque<_>>>()?;
         let mut targets = bytes.chunks_mut(PIECE);
         while let Some((_, oldest)) = in_flight.front() {
             oldest.synchronize()?;
@@ -105,7 +121,7 @@ impl Stream {
             let arrived = in_flight.iter().take_while(|(_, fence)| fence.is_done()).count();
             let pieces = in_flight.drain(..arrived).zip(&mut targets);
             let mut pairs: Vec<_> = pieces.map(|((piece, _), to)| (to, piece)).collect();
-            copy_pieces(&mut pairs, |_| {
+            copy_pieces(&mut pairs, Reader::Host, |_| {
                 requests.next().transpose().map(|request| in_flight.extend(request))
             })?;
         }

@@ -2,9 +2,13 @@
 
 use tightfit::{DeviceErrorKind, Error, HostPool, HostPools, HostPoolsBuilder, mib, mock};
 
-use crate::rig::{Rig, eventually, on_both};
+use crate::rig::{Rig, eventually, on_both, start};
 
-on_both!(large_pinned_buffers_are_tight_and_the_limit_holds, a_dropped_buffer_waits_for_its_copy);
+on_both!(
+    large_pinned_buffers_are_tight_and_the_limit_holds,
+    a_slice_larger_than_the_limit_streams_through,
+    a_dropped_buffer_waits_for_its_copy,
+);
 
 const MIB: usize = 1 << 20;
 
@@ -36,6 +40,15 @@ fn large_pinned_buffers_are_tight_and_the_limit_holds(rig: &dyn Rig) {
     drop(buffers);
     pool.trim().unwrap();
     assert_eq!((pool.stats().reserved, runtime.device_usage().unwrap().pinned_bytes), (0, 0));
+}
+
+fn a_slice_larger_than_the_limit_streams_through(rig: &dyn Rig) {
+    let data: Vec<u32> = (0..3 << 20).collect();
+    for limit in [2, 3, 8] {
+        let (_, stream) =
+            start(rig.builder().host_settings(HostPools::builder().limit(mib(limit))));
+        assert!(stream.download(&stream.upload(&data).unwrap()).unwrap() == data);
+    }
 }
 
 fn a_dropped_buffer_waits_for_its_copy(rig: &dyn Rig) {
