@@ -58,7 +58,14 @@ impl Feed {
         let put = || {
             let arrays = slices.iter().map(|bytes| Array::from_slice(bytes, &[bytes.len()]));
             self.infeed.push(&Value::tuple(arrays.collect::<Result<Vec<_>>>()?)).wait()?;
-            self.queue.change(|queue| queue.labels.push_back(label));
+            self.queue.change(|queue| {
+                queue.labels.push_back(label);
+                // With room to spare this side sets the pace, and the consumer's Python can run
+                // during its next copy.
+                if queue.labels.len() < self.depth {
+                    self.queue.go_first(Side::Producer);
+                }
+            });
             self.queue.wait(Duration::MAX, |q| q.is_closed || q.labels.len() < self.depth);
             Ok(self.queue.look(|queue| !queue.is_closed))
         };

@@ -80,8 +80,7 @@ impl Memory {
 
     /// A DLPack capsule of a copy on the host.
     fn download<'py>(&self, py: Python<'py>, layout: Layout) -> PyResult<Bound<'py, PyCapsule>> {
-        let download = || self.gpu.runtime.download_stream()?.download(&self.shared.buffer);
-        let mut bytes = py.detach(download).raise()?;
+        let mut bytes = py.detach(|| self.contents()).raise()?;
         let span = (bytes.as_mut_ptr().expose_provenance() as u64, bytes.len());
         dlpack::capsule(py, layout, dlpack::HOST, span, Box::new(bytes))
     }
@@ -90,6 +89,16 @@ impl Memory {
 impl Memory {
     pub fn of(gpu: &'static Gpu, buffer: Buffer<u8>) -> Self {
         Self { gpu, shared: Arc::new(Shared { buffer, users: Mutex::default() }) }
+    }
+
+    /// Behind every borrower's work, since any of them may have written.
+    fn contents(&self) -> Result<Vec<u8>> {
+        let Shared { buffer, users } = &*self.shared;
+        let stream = self.gpu.runtime.download_stream()?;
+        let users = users.lock().unwrap_or_else(PoisonError::into_inner);
+        users.iter().flat_map(|user| &user.lease).try_for_each(|lease| stream.wait_for(lease))?;
+        drop(users);
+        stream.download(buffer)
     }
 
     fn address_for(&self, stream: Option<usize>) -> Result<u64> {

@@ -29,7 +29,15 @@ pub(crate) fn current() -> Option<String> {
             }
         }
     };
-    Python::try_attach(|py| name(py).ok())?
+    // PyO3 takes the GIL for held whenever one of its calls is on the stack. But Python code under
+    // that call, such as a signal's handler, may have entered a library that released it.
+    // SAFETY: the interpreter is running, and the state goes back on the same thread.
+    unsafe {
+        let state = (ffi::Py_IsInitialized() != 0).then(|| ffi::PyGILState_Ensure())?;
+        let site = Python::try_attach(|py| name(py).ok());
+        ffi::PyGILState_Release(state);
+        site?
+    }
 }
 
 /// The innermost frame outside `folders`, or else the outermost.

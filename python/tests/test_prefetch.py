@@ -153,6 +153,33 @@ def test_a_dlpack_array_is_ready_on_each_borrowers_stream_and_outlasts_its_work(
     assert seed == 11
 
 
+@each_size
+def test_a_copy_to_the_host_has_a_borrowers_writes(size):
+    (array,) = tightfit.prefetch([noise(0, size)])
+    _native.fill_on_mock(0, 0x100, address_in(array.__dlpack__(stream=0x100)), size, 7)
+    assert (on_host(array) == 7).all()
+
+
+@pytest.mark.process(TIGHTFIT="backend=mock,sites")
+def test_a_signals_handler_may_allocate_without_the_gil_while_the_loop_waits():
+    library, statuses, handled = ctypes.CDLL(_native.__file__), [], threading.Event()
+    stream, address = ctypes.c_void_p(), ctypes.c_uint64()
+    library.tightfit_stream_open(0, ctypes.c_size_t(0), ctypes.byref(stream), None)
+
+    def allocate(*_):
+        size, out = ctypes.c_uint64(1024), ctypes.byref(address)
+        statuses.append(library.tightfit_allocate(stream, None, size, out, None))
+        statuses.append(library.tightfit_free(0, address, None))
+        handled.set()
+
+    def source():
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGUSR1]).start()
+        yield handled.wait(PATIENCE)
+
+    signal.signal(signal.SIGUSR1, allocate)
+    assert (list(tightfit.prefetch(source())), statuses) == ([True], [0, 0])
+
+
 def test_a_capsule_keeps_the_memory_and_bad_requests_are_refused():
     (array,) = tightfit.prefetch([noise(0, 8)])
     for request in [{"copy": True}, {"dl_device": (2, 5)}, {"dl_device": (1, 0), "copy": False}]:

@@ -66,7 +66,7 @@ class Splitter:
             content = leaf
         elif issubclass(kind, getattr(torch, "Tensor", ())):
             dtype, leaf = self._dtype(leaf.dtype), _dense(leaf, torch)
-            content = (leaf.data_ptr(), leaf.nbytes, leaf)
+            content = (leaf.data_ptr(), leaf.nbytes, leaf.untyped_storage())
         elif isinstance(leaf, (*_PLAIN, getattr(numpy, "generic", ()))):
             return leaf
         else:

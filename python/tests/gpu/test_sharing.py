@@ -69,6 +69,30 @@ def test_streams_may_be_destroyed_with_work_under_way():
     assert totals.tolist() == list(range(0, 80, 2))
 
 
+def test_a_stream_may_be_destroyed_after_a_graph_was_captured_on_it():
+    torch, cupy = installed()
+    total = torch.zeros(1, device="cuda")
+    for _ in range(3):
+        stream, graph = cupy.cuda.Stream(non_blocking=True), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.ExternalStream(stream.ptr)):
+            total += torch.ones(MIB, device="cuda").max()
+        graph.replay()
+        torch.cuda.synchronize()
+        del graph, stream
+        torch.cuda.empty_cache()
+    assert total.item() == 3
+
+
+def test_prefetch_refuses_a_capturing_cupy_stream():
+    _, cupy = installed()
+    batches = tightfit.prefetch([np.ones(4)], to="cupy")
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        with pytest.raises(tightfit.Error, match="before the capture"):
+            next(batches)
+        stream.end_capture()
+
+
 def test_a_cupy_graph_keeps_its_temporaries():
     _, cupy = installed()
     with cupy.cuda.Stream(non_blocking=True) as stream:

@@ -192,6 +192,16 @@ def test_a_mem_pool_keeps_its_memory_apart():
 
 
 @pytest.mark.gpu("torch", "triton", TORCHINDUCTOR_COMPILE_THREADS="1")
+def test_a_pool_records_for_one_user_at_a_time():
+    torch = installed()
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        users = pool.use_count()
+        with pytest.raises(RuntimeError, match="already recording"), torch.cuda.use_mem_pool(pool):
+            pass
+        assert pool.use_count() == users
+
+
 def test_compile_works_and_its_cuda_graphs_are_refused_by_name():
     torch = installed()
     x = torch.randn(4096, device="cuda", requires_grad=True)

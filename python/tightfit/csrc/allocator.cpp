@@ -155,7 +155,6 @@ class Allocator final : public caching::CUDAAllocator {
 
   void beginAllocateToPool(DeviceIndex device, MempoolId_t id,
                            std::function<bool(cudaStream_t)> filter) override {
-    ledger_.retain_pool(device, id);
     ledger_.begin_route(device, id, std::move(filter));
   }
 

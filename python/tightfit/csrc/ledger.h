@@ -67,7 +67,7 @@ class Ledger {
     tightfit_stream* opened = nullptr;
     call(tightfit_stream_open, cuda.device_index(), reinterpret_cast<uintptr_t>(cuda.stream()),
          &opened);
-    Stream stream{cuda, {opened, tightfit_stream_close}};
+    Stream stream{cuda, {opened, [this, cuda](tightfit_stream* open) { close(cuda, open); }}};
     if (is_own) {
       std::lock_guard lock(mutex_);
       known.emplace(cuda.id(), stream.open);
@@ -157,24 +157,37 @@ class Ledger {
     return ids;
   }
 
-  // Sends the allocations on the streams that `filter` accepts to a pool that has a user.
+  // Adds a user to a pool, and sends it the allocations on the streams that `filter` accepts. A pool
+  // has one route at most, since PyTorch names only the pool when it ends one.
   void begin_route(DeviceIndex index, MempoolId_t id, std::function<bool(cudaStream_t)> filter) {
     auto& own = device(index);
-    std::lock_guard lock(mutex_);
-    own.routes.push_back({own.pools.at(id).pool, std::move(filter)});
-    own.is_routing = true;
+    retain_pool(index, id);
+    {
+      std::lock_guard lock(mutex_);
+      if (own.route_to(id) == own.routes.end()) {
+        own.routes.push_back({own.pools.at(id).pool, std::move(filter)});
+        own.is_routing = true;
+        return;
+      }
+    }
+    release_pool(index, id);
+    TORCH_CHECK(false, "tightfit: a capture or use_mem_pool is already recording to this pool");
   }
 
   void end_route(DeviceIndex index, MempoolId_t id) {
     auto& own = device(index);
     Route ended;
-    std::lock_guard lock(mutex_);
-    auto found = std::find_if(own.routes.rbegin(), own.routes.rend(),
-                              [&](const Route& route) { return route.pool.id == id; });
-    TORCH_CHECK(found != own.routes.rend(), "tightfit: no allocations are going to this pool");
-    ended = std::move(*found);
-    own.routes.erase(std::next(found).base());
-    own.is_routing = !own.routes.empty();
+    decltype(own.unclosed) unclosed;
+    {
+      std::lock_guard lock(mutex_);
+      auto found = own.route_to(id);
+      TORCH_CHECK(found != own.routes.end(), "tightfit: no allocations are going to this pool");
+      ended = std::move(*found);
+      own.routes.erase(found);
+      own.is_routing = !own.routes.empty();
+      unclosed.swap(own.unclosed);
+    }
+    for (auto [cuda, open] : unclosed) close(cuda, open);
   }
 
   bool is_routing(DeviceIndex index) { return device(index).is_routing; }
@@ -208,7 +221,23 @@ class Ledger {
     std::map<MempoolId_t, Counted> pools;
     std::vector<Route> routes;
     std::atomic<bool> is_routing{false};
+    std::vector<std::pair<CUDAStream, tightfit_stream*>> unclosed;
+
+    std::vector<Route>::iterator route_to(MempoolId_t id) {
+      return std::find_if(routes.begin(), routes.end(),
+                          [&](const Route& route) { return route.pool.id == id; });
+    }
   };
+
+  // tightfit cannot let go of a capturing stream. That one waits for the end of its capture's route.
+  void close(CUDAStream cuda, tightfit_stream* open) {
+    auto& own = devices_[cuda.device_index()];
+    auto status = cudaStreamCaptureStatusNone;
+    if (own.is_routing) cudaStreamIsCapturing(cuda.stream(), &status);
+    if (status == cudaStreamCaptureStatusNone) return tightfit_stream_close(open);
+    std::lock_guard lock(mutex_);
+    own.unclosed.emplace_back(cuda, open);
+  }
 
   Device& device(DeviceIndex index) {
     TORCH_CHECK(index >= 0 && size_t(index) < devices_.size(), "tightfit: there is no GPU ",
