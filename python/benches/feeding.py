@@ -16,7 +16,12 @@ from workloads import table
 
 import tightfit
 
-SIZES = {"4 KiB": (4 << 10, 4000), "1 MiB": (1 << 20, 800), "64 MiB": (64 << 20, 40)}
+SIZES = {
+    "4 KiB": (4 << 10, 4000),
+    "1 MiB": (1 << 20, 800),
+    "2 MiB": (2 << 20, 400),
+    "64 MiB": (64 << 20, 40),
+}
 SOURCES = 8
 ROUNDS = 7
 

@@ -35,7 +35,7 @@ impl Feed {
     fn new(py: Python<'_>, device: i32, depth: usize) -> PyResult<Self> {
         let make = || {
             let gpu = Gpu::open(device)?;
-            let infeed = Infeed::new(&gpu.runtime)?;
+            let infeed = Infeed::for_copying_out(&gpu.runtime)?;
             // A batch is still in the infeed for a moment after its label has left.
             infeed.set_bounds(depth.saturating_add(1), u64::MAX)?;
             let queue = Relay::new(Queue { labels: VecDeque::new(), is_closed: false });
@@ -58,14 +58,7 @@ impl Feed {
         let put = || {
             let arrays = slices.iter().map(|bytes| Array::from_slice(bytes, &[bytes.len()]));
             self.infeed.push(&Value::tuple(arrays.collect::<Result<Vec<_>>>()?)).wait()?;
-            self.queue.change(|queue| {
-                queue.labels.push_back(label);
-                // With room to spare this side sets the pace, and the consumer's Python can run
-                // during its next copy.
-                if queue.labels.len() < self.depth {
-                    self.queue.go_first(Side::Producer);
-                }
-            });
+            self.queue.change(|queue| queue.labels.push_back(label));
             self.queue.wait(Duration::MAX, |q| q.is_closed || q.labels.len() < self.depth);
             Ok(self.queue.look(|queue| !queue.is_closed))
         };

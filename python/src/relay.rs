@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use pyo3::Python;
 
-const PATIENCE: Duration = Duration::from_micros(100);
+const PATIENCE: Duration = Duration::from_micros(50);
 const NOBODY: u8 = 0;
 
 #[derive(Clone, Copy)]
@@ -85,18 +85,6 @@ impl<T: Send> Relay<T> {
         waited.unwrap_or_else(PoisonError::into_inner).0.1 -= 1;
     }
 
-    /// Takes the next turn in Python for a side that is detached, unless the other has it.
-    pub fn go_first(&self, side: Side) {
-        self.pass(NOBODY, side as u8);
-    }
-
-    /// Returns whether `to` has the turn now.
-    fn pass(&self, from: u8, to: u8) -> bool {
-        let passed =
-            self.in_python.compare_exchange(from, to, Ordering::Relaxed, Ordering::Relaxed);
-        passed.err().is_none_or(|holder| holder == to)
-    }
-
     /// Runs `work` without the GIL.
     pub fn detach<R: Send>(
         &self,
@@ -104,10 +92,13 @@ impl<T: Send> Relay<T> {
         side: Side,
         work: impl FnOnce() -> R + Send,
     ) -> R {
+        let pass = |from, to| {
+            self.in_python.compare_exchange(from, to, Ordering::Relaxed, Ordering::Relaxed).is_ok()
+        };
         py.detach(|| {
-            self.pass(side as u8, NOBODY);
+            pass(side as u8, NOBODY);
             let result = work();
-            spin_until(Instant::now() + PATIENCE, || self.pass(NOBODY, side as u8));
+            spin_until(Instant::now() + PATIENCE, || pass(NOBODY, side as u8));
             result
         })
     }

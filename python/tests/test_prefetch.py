@@ -15,7 +15,7 @@ import tightfit
 from tightfit import _native, _prefetch
 
 PATIENCE = 60
-# Below and above the size that goes through the infeed, and that which several threads copy.
+# Copied by one thread, copied by several, and uploaded early.
 SIZES = [16, 700_001, 3 << 20]
 each_size = pytest.mark.parametrize("size", SIZES)
 

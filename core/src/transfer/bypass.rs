@@ -6,7 +6,12 @@
 /// Copies `from` to `to`, which is as long.
 #[cfg(target_arch = "x86_64")]
 pub(super) fn copy(to: &mut [u8], from: &[u8]) {
-    use core::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+    use core::arch::x86_64::{
+        __m128i, _MM_HINT_T1, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128,
+    };
+
+    /// The processor's own prefetch stops at the end of each page.
+    const AHEAD: usize = 4096;
 
     #[repr(C, align(64))]
     struct Line([__m128i; 4]);
@@ -18,6 +23,8 @@ pub(super) fn copy(to: &mut [u8], from: &[u8]) {
     head.copy_from_slice(first);
     tail.copy_from_slice(last);
     for (line, source) in lines.iter_mut().zip(middle.chunks_exact(size_of::<Line>())) {
+        // SAFETY: a prefetch takes any address.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(source.as_ptr().wrapping_add(AHEAD).cast()) };
         for (word, source) in line.0.iter_mut().zip(source.chunks_exact(size_of::<__m128i>())) {
             // SAFETY: every x86-64 has these, both sides are a word long, and the fence follows.
             unsafe { _mm_stream_si128(word, _mm_loadu_si128(source.as_ptr().cast())) };

@@ -6,10 +6,9 @@ use alloc::vec::Vec;
 use core::slice::{from_raw_parts, from_raw_parts_mut};
 use core::sync::atomic::{AtomicUsize, Ordering};
 
-use super::staging::{PIECE, Reader};
+use super::staging::Reader;
 use crate::error::Result;
 
-/// Divides `PIECE`.
 const PART: usize = 64 << 10;
 
 struct Piece {
@@ -21,6 +20,8 @@ struct Piece {
 
 pub(super) struct Errand {
     pieces: Vec<Piece>,
+    /// The length of every piece but the last, which may be shorter.
+    stride: usize,
     reader: Reader,
     len: usize,
     /// Bytes handed out. It passes `len` as workers find nothing left.
@@ -47,7 +48,8 @@ impl Errand {
         if at >= self.len {
             return false;
         }
-        let (piece, offset, len) = (&self.pieces[at / PIECE], at % PIECE, PART.min(self.len - at));
+        let (piece, offset, len) =
+            (&self.pieces[at / self.stride], at % self.stride, PART.min(self.len - at));
         // SAFETY: the part lies in both sides of this piece, is this thread's alone, and `run` waits
         // for it.
         let (to, from) = unsafe {
@@ -74,8 +76,8 @@ impl Errand {
 }
 
 /// Copies the second of each pair to the first, with the help of whoever `invite` passes the errand
-/// to. Every pair but the last is a `PIECE` long. The calling thread runs `copied` on each target in
-/// order, while later ones are copied.
+/// to. All pairs have one length in whole MiB, but the last may be shorter. The calling thread runs
+/// `copied` on each target in order, while later ones are copied.
 pub(super) fn run<T: AsMut<[u8]>>(
     pairs: &mut [(T, impl AsRef<[u8]>)],
     reader: Reader,
@@ -90,14 +92,15 @@ pub(super) fn run<T: AsMut<[u8]>>(
         }
     }
     let (mut targets, mut pieces, mut len) = (Vec::new(), Vec::new(), 0);
+    let stride = pairs.first().map_or(0, |(_, from)| from.as_ref().len()).next_multiple_of(PART);
     for (target, source) in pairs {
         let (to, from) = (target.as_mut(), source.as_ref());
-        assert!(to.len() == from.len() && to.len() <= PIECE && len == pieces.len() * PIECE);
+        assert!(to.len() == from.len() && to.len() <= stride && len == pieces.len() * stride);
         len += to.len();
         pieces.push(Piece { to: to.as_mut_ptr(), from: from.as_ptr(), left: to.len().into() });
         targets.push(target);
     }
-    let errand = &Finish(Arc::new(Errand { pieces, reader, len, claimed: 0.into() }));
+    let errand = &Finish(Arc::new(Errand { pieces, stride, reader, len, claimed: 0.into() }));
     invite(&errand.0);
     errand.0.pieces.iter().zip(targets).try_for_each(|(piece, target)| {
         errand.0.finish(piece);
@@ -109,8 +112,10 @@ pub(super) fn run<T: AsMut<[u8]>>(
 mod tests {
     use alloc::vec::Vec;
 
-    use super::{PART, PIECE, Reader, run};
+    use super::{PART, Reader, run};
     use crate::error::Error;
+
+    const PIECE: usize = 1 << 20;
 
     #[test]
     fn pieces_are_whole_when_handed_over_and_late_helpers_touch_nothing() {

@@ -18,7 +18,7 @@ use alloc::vec::Vec;
 
 use bytemuck::Pod;
 pub use completion::{Rejected, Transfer};
-pub(crate) use staging::copy_on_host;
+pub(crate) use staging::{Reader, copy_on_host};
 #[cfg(feature = "std")]
 pub(crate) use watcher::{Executor, Watcher};
 

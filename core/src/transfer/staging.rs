@@ -12,7 +12,10 @@ use crate::stream::Stream;
 use crate::timeline::Fence;
 
 /// Large enough for the bus, and small enough that little is left when the host's last copy ends.
-pub(super) const PIECE: usize = 1 << 20;
+const PIECE: usize = 1 << 20;
+/// The bus rests for a fifth of a `PIECE`'s time between copies. So an upload that fills at least
+/// eight of these goes in those.
+const LONG_PIECE: usize = 4 * PIECE;
 /// A larger upload goes in rounds of this many pieces, and stages at most three of them at once.
 const ROUND: usize = 64;
 /// How many pieces the bus may be ahead of the host in a download.
@@ -20,13 +23,13 @@ const LEAD: usize = 16;
 
 /// Who reads a copy's target next.
 #[derive(Clone, Copy)]
-pub(super) enum Reader {
+pub(crate) enum Reader {
     Host,
     Device,
 }
 
-/// Copies the second of each pair to the first, and runs `copied` on the first in order. Every pair but
-/// the last is a `PIECE` long. One core moves about a sixth of what the bus can carry, so others help.
+/// Copies the second of each pair to the first, and runs `copied` on the first in order. The pairs are
+/// the pieces of one slice. One core moves about a sixth of what the bus can carry, so others help.
 fn copy_pieces<T: AsMut<[u8]>>(
     pairs: &mut [(T, impl AsRef<[u8]>)],
     #[cfg_attr(not(feature = "std"), expect(unused))] reader: Reader,
@@ -43,9 +46,9 @@ fn copy_pieces<T: AsMut<[u8]>>(
 }
 
 /// Copies between two host slices of one length.
-pub(crate) fn copy_on_host(to: &mut [u8], from: &[u8]) -> Result<()> {
+pub(crate) fn copy_on_host(to: &mut [u8], from: &[u8], reader: Reader) -> Result<()> {
     let mut pairs: Vec<_> = to.chunks_mut(PIECE).zip(from.chunks(PIECE)).collect();
-    copy_pieces(&mut pairs, Reader::Host, |_| Ok(()))
+    copy_pieces(&mut pairs, reader, |_| Ok(()))
 }
 
 impl Stream {
@@ -65,18 +68,22 @@ impl Stream {
         bytes: &[u8],
         staged: &mut Vec<HostBuffer<u8>>,
     ) -> Result<()> {
-        let (first, pool) = (staged.len(), self.host_pool());
-        for piece in bytes.chunks(PIECE) {
-            staged.push(pool.uninit(piece.len())?);
+        let long_pieces = Some(bytes.len() / LONG_PIECE).filter(|count| *count >= 8).unwrap_or(0);
+        let ((body, rest), mut next) = (bytes.split_at(long_pieces * LONG_PIECE), addr);
+        for pieces in [body.chunks(LONG_PIECE), rest.chunks(PIECE)] {
+            let first = staged.len();
+            for piece in pieces.clone() {
+                staged.push(self.host_pool().uninit(piece.len())?);
+            }
+            let mut pairs: Vec<_> = staged[first..].iter_mut().zip(pieces).collect();
+            copy_pieces(&mut pairs, Reader::Device, |piece| {
+                let addr = next;
+                next += piece.count() as u64;
+                // SAFETY: the piece's span is part of the caller's, and nobody else gets the piece.
+                unsafe { self.enqueue(Direction::Up, addr, piece) }
+            })?;
         }
-        let mut pairs: Vec<_> = staged[first..].iter_mut().zip(bytes.chunks(PIECE)).collect();
-        let mut next = addr;
-        copy_pieces(&mut pairs, Reader::Device, |piece| {
-            let addr = next;
-            next += piece.count() as u64;
-            // SAFETY: the piece's span is part of the caller's, and nobody else gets the piece.
-            unsafe { self.enqueue(Direction::Up, addr, piece) }
-        })
+        Ok(())
     }
 
     /// Like `stage`, for any length, but waits rather than run far ahead of the device.

@@ -6,7 +6,7 @@ use super::{Array, DeviceArray, DeviceValue, HostArray, HostValue, Shaped, Value
 use crate::error::Result;
 use crate::report::Caller;
 use crate::stream::Stream;
-use crate::transfer::{Lent, Rejected, Transfer, copy_on_host};
+use crate::transfer::{Lent, Reader, Rejected, Transfer, copy_on_host};
 
 impl Lent for HostValue {
     fn is_busy(&self) -> bool {
@@ -89,7 +89,7 @@ impl Stream {
     ) -> Result<()> {
         to.accept(from)?;
         to.arrays_mut().zip(from.arrays()).try_for_each(|(to, from)| match &from.kept {
-            Some(kept) => copy_on_host(to.bytes_mut(), kept.bytes()),
+            Some(kept) => copy_on_host(to.bytes_mut(), kept.bytes(), Reader::Host),
             None => self.read(to.bytes_mut(), &from.buffer),
         })
     }
@@ -157,7 +157,7 @@ impl Stream {
     fn queue_read_value(&self, to: &mut HostValue, from: &DeviceValue) -> Result<()> {
         to.accept(from)?;
         to.arrays_mut().zip(from.arrays()).try_for_each(|(to, from)| match &from.kept {
-            Some(kept) => copy_on_host(to.bytes_mut(), kept.bytes()),
+            Some(kept) => copy_on_host(to.bytes_mut(), kept.bytes(), Reader::Host),
             None => self.queue_read(&mut to.bytes, &from.buffer),
         })
     }

@@ -1,28 +1,19 @@
 //! The queue from the host to the device.
 
-use alloc::collections::VecDeque;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ops::{Deref, DerefMut};
 use core::panic::Location;
 use core::task::{Poll, Waker, ready};
 
+use super::spent::Remains;
 use super::{Feed, Front, Operation, Room, State, queue_methods};
-use crate::addr::kib;
 use crate::error::{Error, Result, same_length};
 use crate::host::HostBuffer;
 use crate::report::Caller;
 use crate::stream::Stream;
-use crate::timeline::Fence;
-use crate::transfer::{Direction, Rejected};
+use crate::transfer::{Direction, Reader, Rejected, copy_on_host};
 use crate::value::{Array, DeviceValue, HostValue, Shape, Value};
-
-/// Below this, a copy takes the consumer's stream less time than waiting for another stream would.
-const SMALL: u64 = kib(64);
-/// How many small items the host may take before their streams have reached them.
-const MOST_LAG: usize = 256;
-/// This many of them share an event.
-const LAG_STEP: usize = MOST_LAG / 4;
 
 /// A FIFO of values on their way to the device. An item's upload starts when it is pushed, and the
 /// consumer's stream waits for it while the host does not. Clones are the same queue.
@@ -41,42 +32,28 @@ enum Item {
     Large { value: DeviceValue, staging: Vec<HostBuffer<u8>> },
 }
 
-/// What is left of a large item that was taken.
-struct Remains {
-    /// On the consumer's stream, behind its wait for the upload.
-    reached: Fence,
-    bytes: u64,
-    staging: Vec<HostBuffer<u8>>,
-}
-
-/// The items that were taken and that the device may not have reached, oldest first.
-#[derive(Default)]
-pub(super) struct Spent {
-    large: VecDeque<Remains>,
-    small: VecDeque<Fence>,
-}
-
-impl Spent {
-    pub fn is_lagging(&self) -> bool {
-        self.small.len() >= MOST_LAG
-    }
-
-    /// What a producer that finds no room can wait for. With none, the next pop wakes it.
-    fn obstacle(&self) -> Option<Fence> {
-        let large = || self.large.front().map(|remains| &remains.reached);
-        self.small.front().filter(|_| self.is_lagging()).or_else(large).cloned()
-    }
-
-    fn take_reached(&mut self) -> (Vec<Remains>, Vec<Fence>) {
-        let large = self.large.iter().take_while(|remains| remains.reached.is_done()).count();
-        let small = self.small.iter().take_while(|fence| fence.is_done()).count();
-        (self.large.drain(..large).collect(), self.small.drain(..small).collect())
+impl Item {
+    fn sizes(&self) -> Vec<usize> {
+        match self {
+            Self::Small(host) => host.arrays().map(|array| array.bytes.count()).collect(),
+            Self::Large { value, .. } => value.arrays().map(|array| array.bytes().len()).collect(),
+        }
     }
 }
 
 queue_methods!(Infeed);
 
 impl Infeed {
+    /// A queue for consumers that copy each item into memory of their own. For bindings.
+    #[doc(hidden)]
+    pub fn for_copying_out(runtime: &crate::Runtime) -> Result<Self> {
+        Self::new(runtime).inspect(|infeed| infeed.0.state.with(|s| s.spent.expect_copying_out()))
+    }
+
+    fn is_small(&self, bytes: u64) -> bool {
+        self.0.state.with(|state| state.spent.is_small(bytes))
+    }
+
     /// Copies a value to pinned memory, and queues its upload.
     #[track_caller]
     pub fn push<'a, B: AsRef<[u8]> + Sync>(
@@ -86,10 +63,11 @@ impl Infeed {
         let (stream, caller) = (&self.0.stream, Location::caller());
         Operation::new(move |waker| {
             let room = ready!(self.room(value.size(), waker))?;
-            let item = if room.bytes < SMALL {
+            let item = if self.is_small(room.bytes) {
                 let mut host = stream.host_value(value)?;
-                let pairs = host.arrays_mut().zip(value.arrays());
-                pairs.for_each(|(to, from)| to.bytes_mut().copy_from_slice(from.bytes()));
+                for (to, from) in host.arrays_mut().zip(value.arrays()) {
+                    copy_on_host(to.bytes_mut(), from.bytes(), Reader::Device)?;
+                }
                 Item::Small(host)
             } else {
                 let (mut target, mut staging) =
@@ -114,7 +92,8 @@ impl Infeed {
         let (stream, caller) = (&self.0.stream, Location::caller());
         Operation::new(move |waker| {
             let room = ready!(self.room(shape.size(), waker))?;
-            let target = (room.bytes >= SMALL).then(|| stream.uninit_value_for(caller, shape));
+            let target =
+                (!self.is_small(room.bytes)).then(|| stream.uninit_value_for(caller, shape));
             let (target, host) = (target.transpose()?, stream.host_value(shape)?);
             Poll::Ready(Ok(Slot {
                 infeed: self,
@@ -164,15 +143,13 @@ impl Infeed {
         stream: &'a Stream,
         to: &'a [(u64, usize)],
     ) -> Operation<'a, ()> {
-        let fits = move |sizes: Vec<usize>| {
-            same_length(sizes.len(), to.len())?;
-            sizes.into_iter().zip(to).try_for_each(|(size, (_, room))| same_length(size, *room))
-        };
         let consume = move |item: &mut Item| {
+            let sizes = item.sizes();
+            same_length(sizes.len(), to.len())?;
+            sizes.into_iter().zip(to).try_for_each(|(size, (_, room))| same_length(size, *room))?;
             let targets = to.iter().filter(|(_, size)| *size > 0).map(|(addr, _)| *addr);
             let copied = match item {
                 Item::Small(host) => {
-                    fits(host.arrays().map(|array| array.bytes.count()).collect())?;
                     let sources = host.arrays_mut().filter(|array| array.bytes.count() > 0);
                     // SAFETY: the caller's contract, and `take` has refused a capture.
                     targets.zip(sources).try_for_each(|(addr, from)| unsafe {
@@ -180,7 +157,6 @@ impl Infeed {
                     })
                 }
                 Item::Large { value, .. } => {
-                    fits(value.arrays().map(|array| array.bytes().len()).collect())?;
                     let sources = value.arrays().map(|a| a.bytes()).filter(|from| !from.is_empty());
                     targets.zip(sources).try_for_each(|(addr, from)| {
                         from.read_with(stream, |source| {
@@ -214,11 +190,10 @@ impl Infeed {
                 front.take(|item, State { ring, spent, .. }| match item {
                     Item::Small(host) => {
                         ring.release(host.size());
-                        spent.small.push_back(reached);
-                        (None, spent.small.len() % LAG_STEP == 0, Some(host))
+                        (None, spent.add_small(reached, host.size()), Some(host))
                     }
                     Item::Large { value, staging } => {
-                        spent.large.push_back(Remains { reached, bytes: value.size(), staging });
+                        spent.add_large(Remains { reached, bytes: value.size(), staging });
                         (Some(value), true, None)
                     }
                 });

@@ -7,6 +7,7 @@ mod infeed;
 mod operation;
 mod outfeed;
 mod ring;
+mod spent;
 
 use alloc::sync::Arc;
 use core::task::{Poll, Waker};
@@ -15,6 +16,7 @@ pub use infeed::{Infeed, Slot};
 pub use operation::Operation;
 pub use outfeed::Outfeed;
 use ring::Ring;
+use spent::Spent;
 
 use crate::error::{DeviceError, Error, Result};
 use crate::pool::Mourner;
@@ -27,7 +29,7 @@ type Hook = Arc<dyn Fn() + Send + Sync>;
 struct State<T> {
     ring: Ring<T>,
     /// Only the infeed has any.
-    spent: infeed::Spent,
+    spent: Spent,
     producers: Waiters,
     consumers: Waiters,
     on_empty: Option<Hook>,
@@ -43,7 +45,7 @@ impl<T: Send + 'static> Feed<T> {
     fn new(stream: Stream) -> Arc<Self> {
         let state = State {
             ring: Ring::new(2),
-            spent: infeed::Spent::default(),
+            spent: Spent::default(),
             producers: Waiters::default(),
             consumers: Waiters::default(),
             on_empty: None,

@@ -7,7 +7,7 @@ use super::{Feed, Front, Operation, queue_methods};
 use crate::error::{Error, Result};
 use crate::stream::Stream;
 use crate::timeline::Fence;
-use crate::transfer::copy_on_host;
+use crate::transfer::{Reader, copy_on_host};
 use crate::value::{Array, DeviceValue, HostValue, Value};
 
 /// A FIFO of values on their way to the host. An item's download is queued when it is pushed, behind
@@ -50,7 +50,7 @@ impl Outfeed {
             let front = ready!(self.arrived(&mut announced, waker))?;
             to.accept(&front.item().value)?;
             for (to, from) in to.arrays_mut().zip(front.item().value.arrays()) {
-                copy_on_host(to.bytes_mut(), from.bytes())?;
+                copy_on_host(to.bytes_mut(), from.bytes(), Reader::Host)?;
             }
             take(front);
             Poll::Ready(Ok(()))

@@ -70,7 +70,7 @@ fn a_slice_may_change_as_soon_as_its_upload_returns(rig: &dyn Rig) {
 }
 
 fn large_slices_round_trip_in_pieces(rig: &dyn Rig) {
-    let values: Vec<u32> = (0..35_000_001).collect();
+    let values: Vec<u32> = (0..43_000_001).collect();
     for pinning in [true, false] {
         let runtime =
             rig.builder().host_settings(HostPools::builder().pinning(pinning)).build().unwrap();
