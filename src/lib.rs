@@ -22,6 +22,8 @@
 //! | `defmt` | Logging on bare metal, and `defmt::Format` for errors and statistics |
 //!
 //! For another kind of device, implement [`backend::DeviceMemory`].
+//!
+//! Items that are hidden from this documentation serve tightfit's own crates, and may change.
 
 #![no_std]
 #![forbid(unsafe_code)]

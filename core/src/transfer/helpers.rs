@@ -46,7 +46,9 @@ fn threads() -> &'static [Thread] {
     static THREADS: OnceLock<(u32, Vec<Thread>)> = OnceLock::new();
     let (owner, threads) = THREADS.get_or_init(|| {
         let cores = thread::available_parallelism().map_or(1, usize::from);
-        let count = if crate::sync::IS_MODEL { 0 } else { cores.min(MOST_THREADS) - 1 };
+        // Whoever consumes the copies needs a core too, and a helper that waits for one delays all.
+        let working = (cores - cores / 8).min(MOST_THREADS);
+        let count = if crate::sync::IS_MODEL { 0 } else { working - 1 };
         let start = |rank| {
             let builder = thread::Builder::new().name("tightfit-copy".into());
             builder.spawn(move || help(rank)).ok().map(|handle| handle.thread().clone())
