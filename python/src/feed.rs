@@ -31,11 +31,13 @@ pub(crate) struct Feed {
 
 #[pymethods]
 impl Feed {
+    /// `copies_out` tells whether batches will leave by `pop_into`.
     #[new]
-    fn new(py: Python<'_>, device: i32, depth: usize) -> PyResult<Self> {
+    fn new(py: Python<'_>, device: i32, depth: usize, copies_out: bool) -> PyResult<Self> {
         let make = || {
             let gpu = Gpu::open(device)?;
-            let infeed = Infeed::for_copying_out(&gpu.runtime)?;
+            let make = if copies_out { Infeed::for_copying_out } else { Infeed::new };
+            let infeed = make(&gpu.runtime)?;
             // A batch is still in the infeed for a moment after its label has left.
             infeed.set_bounds(depth.saturating_add(1), u64::MAX)?;
             let queue = Relay::new(Queue { labels: VecDeque::new(), is_closed: false });
@@ -106,7 +108,7 @@ impl Feed {
     fn close(&self, py: Python<'_>) {
         let close = || {
             self.infeed.close();
-            while self.infeed.pop(self.infeed.stream()).now().is_ok() {}
+            while self.infeed.discard().now().is_ok() {}
             self.queue.change(|queue| {
                 queue.is_closed = true;
                 std::mem::take(&mut queue.labels)

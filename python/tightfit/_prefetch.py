@@ -28,7 +28,7 @@ def prefetch(
     to: Literal["torch", "cupy", "dlpack"] | None = None,
     device: int | None = None,
 ) -> Generator[Any, None, None]:
-    """Yield each batch with its arrays on the GPU, while a thread reads and uploads the next ones.
+    """Yield each batch with its arrays on the GPU, while a thread reads and stages the next ones.
 
     A batch is a NumPy array or a CPU tensor, or tuples, lists and dicts of them. It is ready for
     work on the stream that is current when it is yielded. The source may reuse its arrays.
@@ -61,7 +61,7 @@ def _imported_library() -> str:
 def start(
     batches: Iterable[Any], depth: int, target: _targets.Target
 ) -> Generator[Any, None, None]:
-    feed = _native.Feed(target.device, depth)
+    feed = _native.Feed(target.device, depth, not isinstance(target, _targets.DLPack))
     # On this thread, since a DataLoader forks its workers and sets signal handlers here.
     work = (feed, iter(batches), Splitter(target.dtype_named))
     producer = threading.Thread(target=_produce, args=work, name="tightfit-prefetch", daemon=True)

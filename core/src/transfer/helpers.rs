@@ -46,7 +46,7 @@ fn threads() -> &'static [Thread] {
     static THREADS: OnceLock<(u32, Vec<Thread>)> = OnceLock::new();
     let (owner, threads) = THREADS.get_or_init(|| {
         let cores = thread::available_parallelism().map_or(1, usize::from);
-        // Whoever consumes the copies needs a core too, and a helper that waits for one delays all.
+        // A helper that waits for a core delays the copy, so a large machine keeps some for others.
         let working = (cores - cores / 8).min(MOST_THREADS);
         let count = if crate::sync::IS_MODEL { 0 } else { working - 1 };
         let start = |rank| {

@@ -45,7 +45,7 @@ impl Stream {
     }
 
     /// Queues replacing a buffer's contents. It returns once `from` is copied to pinned memory, and
-    /// waits for the stream only to stay within 128 MiB of it.
+    /// waits for the stream only to stay within 128 MiB of it, or half the pinned limit.
     pub fn write<T: Pod>(&self, to: &mut Buffer<T>, from: &[T]) -> Result<()> {
         same_length(from.len(), to.len())?;
         // SAFETY: `write_with` orders this stream for the buffer, which is as long as the slice.

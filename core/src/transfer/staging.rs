@@ -5,7 +5,6 @@ use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
 use super::Direction;
-use crate::addr::mib;
 use crate::error::Result;
 use crate::host::HostBuffer;
 use crate::stream::Stream;
@@ -98,7 +97,7 @@ impl Stream {
             if index > 0 {
                 self.mark();
             }
-            self.host_pool().throttle(&self.timeline, mib(128))?;
+            self.host_pool().throttle(&self.timeline, 2 * step as u64)?;
             // SAFETY: the round is part of the caller's span.
             unsafe { self.stage(addr, round, &mut Vec::new()) }?;
         }

@@ -171,6 +171,12 @@ impl Infeed {
         self.take(stream, consume, drop)
     }
 
+    /// Drops the next item. Unlike a pop, it needs no memory. For bindings.
+    #[doc(hidden)]
+    pub fn discard(&self) -> Operation<'_, ()> {
+        self.take(&self.0.stream, |_| Ok(None), drop)
+    }
+
     /// `finish` gets the item's own value, or else the one that `consume` made for it.
     fn take<'a, T: 'a>(
         &'a self,

@@ -191,7 +191,6 @@ def test_a_mem_pool_keeps_its_memory_apart():
     assert torch.cuda.memory_reserved() == 0
 
 
-@pytest.mark.gpu("torch", "triton", TORCHINDUCTOR_COMPILE_THREADS="1")
 def test_a_pool_records_for_one_user_at_a_time():
     torch = installed()
     pool = torch.cuda.MemPool()
@@ -202,6 +201,7 @@ def test_a_pool_records_for_one_user_at_a_time():
         assert pool.use_count() == users
 
 
+@pytest.mark.gpu("torch", "triton", TORCHINDUCTOR_COMPILE_THREADS="1")
 def test_compile_works_and_its_cuda_graphs_are_refused_by_name():
     torch = installed()
     x = torch.randn(4096, device="cuda", requires_grad=True)

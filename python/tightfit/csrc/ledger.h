@@ -9,6 +9,7 @@
 
 #include <map>
 #include <optional>
+#include <unordered_map>
 
 #include "history.h"
 #include "tightfit.h"
@@ -187,7 +188,9 @@ class Ledger {
       own.is_routing = !own.routes.empty();
       unclosed.swap(own.unclosed);
     }
-    for (auto [cuda, open] : unclosed) close(cuda, open);
+    for (const auto& [cuda, waiting] : unclosed) {
+      for (auto* open : waiting) close(cuda, open);
+    }
   }
 
   bool is_routing(DeviceIndex index) { return device(index).is_routing; }
@@ -221,7 +224,7 @@ class Ledger {
     std::map<MempoolId_t, Counted> pools;
     std::vector<Route> routes;
     std::atomic<bool> is_routing{false};
-    std::vector<std::pair<CUDAStream, tightfit_stream*>> unclosed;
+    std::unordered_map<CUDAStream, std::vector<tightfit_stream*>> unclosed;
 
     std::vector<Route>::iterator route_to(MempoolId_t id) {
       return std::find_if(routes.begin(), routes.end(),
@@ -229,14 +232,22 @@ class Ledger {
     }
   };
 
-  // tightfit cannot let go of a capturing stream. That one waits for the end of its capture's route.
+  // tightfit cannot let go of a capturing stream. That one waits for the end of its capture's route,
+  // or for the stream's next close outside a capture.
   void close(CUDAStream cuda, tightfit_stream* open) {
     auto& own = devices_[cuda.device_index()];
     auto status = cudaStreamCaptureStatusNone;
     if (own.is_routing) cudaStreamIsCapturing(cuda.stream(), &status);
-    if (status == cudaStreamCaptureStatusNone) return tightfit_stream_close(open);
-    std::lock_guard lock(mutex_);
-    own.unclosed.emplace_back(cuda, open);
+    std::vector<tightfit_stream*> due;
+    {
+      std::lock_guard lock(mutex_);
+      if (own.is_routing && status != cudaStreamCaptureStatusNone) {
+        return own.unclosed[cuda].push_back(open);
+      }
+      if (auto waiting = own.unclosed.extract(cuda)) due = std::move(waiting.mapped());
+    }
+    std::for_each(due.begin(), due.end(), tightfit_stream_close);
+    tightfit_stream_close(open);
   }
 
   Device& device(DeviceIndex index) {
