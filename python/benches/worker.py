@@ -5,11 +5,18 @@ import hashlib
 import json
 import os
 import sys
-import time
+from itertools import pairwise
 from random import Random
 
 import torch
 from jobs import JOBS
+
+
+def mark() -> torch.cuda.Event:
+    """The time at which the GPU ends the work queued so far. The host does not wait."""
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
 
 
 def run(job: str, exact: bool = False, limit: int | None = None) -> dict[str, object]:
@@ -21,22 +28,22 @@ def run(job: str, exact: bool = False, limit: int | None = None) -> dict[str, ob
     )
     torch.use_deterministic_algorithms(exact)
     torch.manual_seed(0)
-    digest, count = hashlib.sha256(), 0
+    digest = hashlib.sha256()
     steps = JOBS[job](Random(7))
     torch.cuda.synchronize()
-    start = time.perf_counter()
+    marks = [mark()]
     for result in steps:
-        count += 1
         if exact:
             if not result.isfinite().all():
-                raise RuntimeError(f"step {count} gave a result that is not finite")
+                raise RuntimeError(f"step {len(marks)} gave a result that is not finite")
             digest.update(result.cpu().reshape(-1).view(torch.uint8).numpy())
         del result
+        marks.append(mark())
     torch.cuda.synchronize()
-    step_ms = (time.perf_counter() - start) * 1000 / count
+    steps_ms = [round(start.elapsed_time(end), 3) for start, end in pairwise(marks)]
     stats = torch.cuda.memory_stats()
     peaks = {name: stats[f"{name}_bytes.all.peak"] for name in ("requested", "reserved")}
-    return {"step_ms": step_ms, "digest": digest.hexdigest(), **peaks}
+    return {"steps_ms": steps_ms, "digest": digest.hexdigest(), **peaks}
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean, mean, median
 from typing import Any, TypeVar
 
 OURS, DEFAULT, EXPANDABLE = "tightfit", "PyTorch", "PyTorch expandable"
@@ -113,11 +113,13 @@ class Costs:
     def ratio(self, name: str) -> float:
         return float(max(run["reserved"] / run["requested"] for run in self.runs[name]))
 
-    def times(self, name: str) -> list[float]:
-        return [run["step_ms"] for run in self.runs[name]]
+    def times(self, name: str, skipped: float) -> list[float]:
+        """Each run's mean step, leaving out this share of the steps at its start."""
+        runs = [run["steps_ms"] for run in self.runs[name]]
+        return [mean(steps[int(skipped * len(steps)) :]) for steps in runs]
 
-    def relative_time(self, name: str) -> float:
-        return median(self.times(name)) / median(self.times(DEFAULT))
+    def relative_time(self, name: str, skipped: float) -> float:
+        return median(self.times(name, skipped)) / median(self.times(DEFAULT, skipped))
 
 
 def measure(workers: Workers, job: str, repeats: int) -> Costs:
@@ -150,9 +152,15 @@ def compare_costs(workers: Workers, jobs: list[str], repeats: int) -> None:
     memory = cells(lambda cost, name: f"{cost.ratio(name):.3f}")
     memory["Geometric mean"] = means(Costs.ratio)
     table("Peak reserved / peak requested", SETTINGS, memory)
-    speed = cells(lambda cost, name: spread(cost.times(name)))
-    speed["Geometric mean, over PyTorch's"] = means(Costs.relative_time)
-    table("ms a step: median (range)", SETTINGS, speed)
+
+    def show_times(part: str, skipped: float) -> None:
+        speed = cells(lambda cost, name: spread(cost.times(name, skipped)))
+        relative = means(lambda cost, name: cost.relative_time(name, skipped))
+        speed["Geometric mean, over PyTorch's"] = relative
+        table(f"ms a step, {part}: median (range)", SETTINGS, speed)
+
+    show_times("from an empty pool", 0)
+    show_times("in the second half", 0.5)
     ends = cells(
         lambda cost, name: "out of memory" if "error" in cost.limited[name] else "finishes"
     )
