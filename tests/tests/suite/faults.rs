@@ -184,6 +184,7 @@ pub fn every_waiter_hears(rig: &dyn Rig, doom: impl FnOnce(&Stream) -> Box<dyn F
         let heard = waiters.map(|waiter| waiter.join().unwrap().map_err(|e| e.is_device_lost()));
         assert_eq!((ended_early, heard), (None, [Err(true); 8]));
     });
+    assert!(stream.download(&buffer).unwrap_err().is_device_lost());
     assert!(stream.allocate(1).unwrap_err().is_device_lost());
 }
 
