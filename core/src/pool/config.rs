@@ -9,8 +9,12 @@ use crate::device::{DeviceInfo, DeviceMemory};
 use crate::error::{Error, OutOfMemory, Result};
 
 /// The driver charges by the page and not by the byte, while a page that is partly in use cannot
-/// move. At this size a cold start costs less than PyTorch's, and a few percent of memory is pinned.
-const DEFAULT_PAGE: u64 = mib(20);
+/// move. So pages grow with the pool, and the share of it that they pin stays small.
+const PAGES_IN_POOL: u64 = 128;
+/// With smaller pages, a cold start costs more than under PyTorch's expandable segments.
+const SMALL_PAGE: u64 = mib(16);
+/// Larger pages would save little time, and cost memory to a job that fills its GPU.
+const LARGE_PAGE: u64 = mib(64);
 /// Under a small limit, pages shrink so that it holds at least this many.
 const PAGES_IN_CEILING: u64 = 512;
 /// The largest alignment that all blocks can have. A block keeps its padding in 16 bits.
@@ -109,8 +113,6 @@ pub(crate) struct Config {
     pub info: DeviceInfo,
     /// Every block's address and size is a multiple of this.
     pub quantum: u64,
-    /// The largest page, and the least growth of a pool that is no longer small.
-    pub page_size: u64,
     /// Whether memory comes in pages of a virtual range, rather than in regions.
     pub paged: bool,
 }
@@ -153,22 +155,27 @@ impl Config {
             return refuse(format!("an alignment of {quantum} is no power of two up to {most}"));
         }
         choices.check_kind()?;
-        let ceiling = ceiling(&info, choices.limit)?;
+        ceiling(&info, choices.limit)?;
         let room = choices.limit.unwrap_or(u64::MAX).min(info.capacity);
         if choices.preallocate > room {
             let (bytes, room) = (ByteSize(choices.preallocate), ByteSize(room));
             return refuse(format!("cannot preallocate {bytes}: only {room} may be reserved"));
         }
-        let page_size = choices.page_size.unwrap_or(DEFAULT_PAGE.min(ceiling / PAGES_IN_CEILING));
         Ok(Self {
             quantum: quantum.max(QUANTUM),
-            page_size: round_up(page_size.clamp(1, MAX_CAPACITY), granule),
             paged: choices.kind == AllocatorKind::BestFit
                 && choices.virtual_memory != Some(false)
                 && device.virtual_memory().is_some(),
             choices,
             info,
         })
+    }
+
+    /// The largest page for a growth that takes the pool to `reserved`.
+    pub fn page_size(&self, reserved: u64, ceiling: u64) -> u64 {
+        let scaled = (reserved / PAGES_IN_POOL).clamp(SMALL_PAGE, LARGE_PAGE);
+        let size = self.choices.page_size.unwrap_or(scaled.min(ceiling / PAGES_IN_CEILING));
+        round_up(size.clamp(1, MAX_CAPACITY), self.granule())
     }
 
     /// What to ask of the pool for `bytes`. It rounds up only to its quantum by itself.

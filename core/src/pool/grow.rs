@@ -35,6 +35,7 @@ pub(super) enum Growth {
     Pages {
         chunk: ChunkId,
         span: Span,
+        page_size: u64,
     },
 }
 
@@ -85,14 +86,15 @@ impl State {
         least: u64,
         ceiling: u64,
     ) -> Growth {
-        // Small requests share a page. A small pool takes small ones, so that it stays small.
+        // Small requests share a small page. A small pool takes less still, so that it stays small.
         let reserved = self.stats.reserved;
-        let page = config.page_size.min(reserved / 4).min(ceiling - reserved);
+        let page = config.page_size(0, ceiling).min(reserved / 4).min(ceiling - reserved);
         let size = least.max(round_down(page, config.granule()));
         match site.vacancy {
             Some(id) => {
                 let span = Span::at(self.heap[id].addr, size.min(self.heap[id].size));
-                Growth::Pages { chunk: self.heap.take(id, span), span }
+                let page_size = config.page_size(reserved + span.len(), ceiling);
+                Growth::Pages { chunk: self.heap.take(id, span), span, page_size }
             }
             None if config.paged => Growth::Range { least: site.missing },
             None => Growth::Region { size },
@@ -112,7 +114,9 @@ impl Turn<'_> {
             Growth::Range { least } => {
                 self.add_range(least).map_err(|error| Refusal { error, granted: 0, step: 0 })
             }
-            Growth::Pages { chunk, span } => self.add_pages(chunk, span, lane),
+            Growth::Pages { chunk, span, page_size } => {
+                self.add_pages(chunk, span, page_size, lane)
+            }
         }
     }
 
@@ -154,11 +158,16 @@ impl Turn<'_> {
         Ok(())
     }
 
-    fn add_pages(&self, chunk: ChunkId, span: Span, lane: LaneId) -> Result<(), Refusal> {
+    fn add_pages(
+        &self,
+        chunk: ChunkId,
+        span: Span,
+        page_size: u64,
+        lane: LaneId,
+    ) -> Result<(), Refusal> {
         // Equal pages, rather than full ones and a sliver that would cost as much to move.
-        let config = &self.0.config;
-        let count = span.len().div_ceil(config.page_size);
-        let step = round_up(span.len().div_ceil(count), config.granule());
+        let count = span.len().div_ceil(page_size);
+        let step = round_up(span.len().div_ceil(count), self.0.config.granule());
         let (mut pages, mut undo, mut created) = (Vec::new(), Vec::new(), 0);
         let mut map_all = || {
             let vm = virtual_memory(&*self.0.device)?;

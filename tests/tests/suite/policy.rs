@@ -35,6 +35,24 @@ fn growth_adds_only_what_is_missing() {
 }
 
 #[test]
+fn pages_grow_with_the_pool_and_shrink_with_its_limit() {
+    let builder = || mock::Device::new().builder();
+    for (builder, later_limit, size, page) in [
+        (builder(), None, 1, 16),
+        (builder(), None, 4, 32),
+        (builder(), None, 16, 64),
+        (builder().limit(gib(4)), None, 4, 8),
+        (builder(), Some(gib(4)), 4, 8),
+        (builder().page_size(mib(20)), None, 15, 20),
+    ] {
+        let (runtime, stream) = start(builder);
+        later_limit.inspect(|&limit| runtime.set_limit(limit).unwrap());
+        let addr = stream.allocate(gib(size)).unwrap();
+        assert_eq!(runtime.describe(addr).unwrap().size, mib(page), "{size} GiB");
+    }
+}
+
+#[test]
 fn slack_decides_between_growing_and_moving() {
     // The peak is 400 MiB, and serving 120 MiB without a move takes 520.
     for (slack, reserved) in [
