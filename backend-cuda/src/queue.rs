@@ -76,7 +76,9 @@ impl Queue {
             CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => None,
             CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE => Some((id, graph)),
             CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_INVALIDATED => {
-                Some((u64::MAX, ptr::null_mut()))
+                // The driver gives it no id, and it must not pass for another spoiled one.
+                static SPOILED: AtomicU64 = AtomicU64::new(u64::MAX);
+                Some((SPOILED.fetch_sub(1, Ordering::Relaxed), ptr::null_mut()))
             }
         })
     }

@@ -17,7 +17,8 @@ use crate::sync::Lock;
 use crate::wait::{self, Waiters};
 
 /// The use of another library's stream for a while. It dereferences to the [`Stream`], and covers the
-/// work that is queued there before it ends. For bindings.
+/// work that is queued there before it ends. One that lies within a single capture covers only what
+/// that captures. For bindings.
 #[doc(hidden)]
 pub struct Lease {
     stream: Stream,
@@ -39,8 +40,9 @@ impl Lease {
         self.stream.clone()
     }
 
-    /// Like dropping it, but tells if the runtime could not let go. That happens during a capture,
-    /// and the stream must then stay valid until another lease of it has ended.
+    /// Like dropping it, but tells if the runtime could not let go. That happens during a capture
+    /// that began after the lease, as no event can then be put behind the earlier work. The stream must
+    /// stay valid until another lease of it has ended.
     pub fn end(mut self) -> Result<()> {
         self.leave()
     }
@@ -76,24 +78,25 @@ impl fmt::Debug for Lease {
 
 /// Where the end of a guest's work is.
 enum Tail {
+    /// All of it is done.
+    Idle,
     Lent(Arc<dyn DeviceStream>),
     Event(Arc<dyn DeviceEvent>),
-    /// A stream of ours, behind that event. Made only if the runtime has work of its own to queue.
+    /// A stream of ours, behind the rest. Made only if the runtime has work of its own to queue.
     StandIn(Arc<dyn DeviceStream>),
 }
 
 struct Stay {
     device: Arc<dyn DeviceMemory>,
     tail: Tail,
+    /// The capture that was under way when the stream was lent.
+    lent_in: Option<u64>,
     leases: usize,
 }
 
 impl Stay {
-    fn record(&self) -> DeviceResult<Arc<dyn DeviceEvent>> {
-        match &self.tail {
-            Tail::Lent(stream) | Tail::StandIn(stream) => stream.record(),
-            Tail::Event(event) => Ok(event.clone()),
-        }
+    fn record(&mut self) -> DeviceResult<Arc<dyn DeviceEvent>> {
+        if let Tail::Event(event) = &self.tail { Ok(event.clone()) } else { self.queue()?.record() }
     }
 
     fn capture(&self) -> DeviceResult<Option<u64>> {
@@ -101,26 +104,27 @@ impl Stay {
     }
 
     fn queue(&mut self) -> DeviceResult<Arc<dyn DeviceStream>> {
-        match &self.tail {
-            Tail::Lent(stream) | Tail::StandIn(stream) => Ok(stream.clone()),
-            Tail::Event(event) => {
-                let lacking = DeviceError::new(DeviceErrorKind::Failed, "there are no streams");
-                let stand_in = self.device.streams().ok_or(lacking)?.create()?;
-                stand_in.wait(&**event)?;
-                self.tail = Tail::StandIn(stand_in.clone());
-                Ok(stand_in)
-            }
+        if let Tail::Lent(stream) | Tail::StandIn(stream) = &self.tail {
+            return Ok(stream.clone());
         }
+        let lacking = DeviceError::new(DeviceErrorKind::Failed, "there are no streams");
+        let stand_in = self.device.streams().ok_or(lacking)?.create()?;
+        if let Tail::Event(event) = &self.tail {
+            stand_in.wait(&**event)?;
+        }
+        self.tail = Tail::StandIn(stand_in.clone());
+        Ok(stand_in)
     }
 
     /// A handle may have passed to a new stream meanwhile, so `stream` goes behind the earlier work.
     fn arrive(&mut self, stream: Arc<dyn DeviceStream>) -> DeviceResult<()> {
         if !matches!(self.tail, Tail::Lent(_)) {
-            let earlier = self.record()?;
-            match stream.capture()? {
-                None => stream.wait(&*earlier)?,
+            self.lent_in = stream.capture()?;
+            match (&self.tail, self.lent_in) {
+                (Tail::Idle, _) => {}
+                (_, None) => stream.wait(&*self.record()?)?,
                 // A graph cannot wait for work outside it.
-                Some(_) => earlier.synchronize()?,
+                (_, Some(_)) => self.record()?.synchronize()?,
             }
             self.tail = Tail::Lent(stream);
         }
@@ -131,8 +135,12 @@ impl Stay {
     fn leave(&mut self) -> Result<()> {
         self.leases -= 1;
         if self.leases == 0 {
-            self.capture()?.map_or(Ok(()), |_| Err(Error::Capturing))?;
-            self.tail = Tail::Event(self.record()?);
+            self.tail = match self.capture()? {
+                None => Tail::Event(self.record()?),
+                // The earlier work was done on arrival, and all since is the graph's.
+                capture if capture == self.lent_in => Tail::Idle,
+                Some(_) => return Err(Error::Capturing),
+            };
         }
         Ok(())
     }
@@ -146,9 +154,8 @@ pub(crate) struct Guest {
 }
 
 impl Guest {
-    pub fn new(device: Arc<dyn DeviceMemory>, stream: Arc<dyn DeviceStream>) -> Self {
-        let id = stream.id();
-        let stay = Stay { device, tail: Tail::Lent(stream), leases: 0 };
+    pub fn new(device: Arc<dyn DeviceMemory>, id: u64) -> Self {
+        let stay = Stay { device, tail: Tail::Idle, lent_in: None, leases: 0 };
         Self { id, stay: Lock::new((Some(stay), Waiters::default())) }
     }
 
@@ -199,7 +206,7 @@ unsafe impl DeviceStream for Guest {
     }
 
     fn record(&self) -> DeviceResult<Arc<dyn DeviceEvent>> {
-        self.with(|stay| stay.record())
+        self.with(Stay::record)
     }
 
     fn wait(&self, event: &dyn DeviceEvent) -> DeviceResult<()> {

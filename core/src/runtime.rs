@@ -143,7 +143,7 @@ impl Runtime {
     #[doc(hidden)]
     pub fn lease(&self, stream: impl DeviceStream) -> Result<Lease> {
         let stream = self.own_stream(stream)?;
-        let guest = || Arc::new(Guest::new(self.hub.device.clone(), stream.clone()));
+        let guest = || Arc::new(Guest::new(self.hub.device.clone(), stream.id()));
         let known = self.adopted(stream.id()).map_or_else(|| self.adopt_checked(guest()), Ok)?;
         Lease::begin(known, stream)
     }

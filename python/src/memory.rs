@@ -18,6 +18,7 @@ struct User {
 
 impl Drop for User {
     fn drop(&mut self) {
+        // Freed during a capture that is younger than the memory: the runtime still needs the stream.
         if self.lease.take().is_some_and(|lease| lease.end().is_err()) {
             std::mem::forget(self.keeper.take());
         }

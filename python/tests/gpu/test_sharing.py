@@ -1,6 +1,8 @@
 """CuPy, one pool for two libraries, `prefetch` into each, and guards around real kernels."""
 
+import gc
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -83,14 +85,20 @@ def test_a_stream_may_be_destroyed_after_a_graph_was_captured_on_it():
     assert total.item() == 3
 
 
-def test_prefetch_refuses_a_capturing_cupy_stream():
-    _, cupy = installed()
+def test_prefetch_refuses_a_capturing_stream_and_lets_go_of_it():
+    torch, cupy = installed()
     batches = tightfit.prefetch([np.ones(4)], to="cupy")
     with cupy.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
         with pytest.raises(tightfit.Error, match="before the capture"):
             next(batches)
         stream.end_capture()
+    gone = weakref.ref(stream)
+    del stream, batches
+    gc.collect()
+    assert gone() is None
+    torch.cuda.empty_cache()
+    assert cupy.ones(4).sum().item() == 4
 
 
 def test_a_cupy_graph_keeps_its_temporaries():

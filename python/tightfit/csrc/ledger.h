@@ -232,8 +232,9 @@ class Ledger {
     }
   };
 
-  // tightfit cannot let go of a capturing stream. That one waits for the end of its capture's route,
-  // or for the stream's next close outside a capture.
+  // A block may have had work on the stream before its capture began, and no event can be put behind
+  // that until the capture ends. So a capturing stream waits for the end of its route, or for its next
+  // close outside a capture.
   void close(CUDAStream cuda, tightfit_stream* open) {
     auto& own = devices_[cuda.device_index()];
     auto status = cudaStreamCaptureStatusNone;

@@ -67,15 +67,39 @@ fn adopting_a_stream_that_was_leased_follows_its_work_again() {
 }
 
 #[test]
-fn a_lease_within_a_capture_leaves_it_whole() {
-    let (gpu, runtime) = setup();
-    let queue = gpu.stream();
-    touch(&runtime, &queue).unwrap();
-    queue.begin_capture().unwrap();
-    assert_eq!(touch(&runtime, &queue), Err(Error::Capturing));
-    queue.end_capture().unwrap().launch().unwrap();
-    touch(&runtime, &queue).unwrap();
-    assert_eq!(gpu.check(), Ok(()));
+fn a_lease_within_a_capture_leaves_it_whole_and_lets_go() {
+    for has_past in [false, true] {
+        let (gpu, runtime) = setup();
+        let (queue, other) = (gpu.stream(), gpu.stream());
+        has_past.then(|| touch(&runtime, &queue).unwrap());
+        queue.begin_capture().unwrap();
+        touch(&runtime, &queue).unwrap();
+        let handle = queue.id();
+        drop((queue.end_capture().unwrap(), queue));
+        assert_eq!(gpu.stream().id(), handle, "the runtime has kept the stream");
+        touch(&runtime, &other).unwrap();
+        assert_eq!((runtime.trim(), gpu.check()), (Ok(SIZE), Ok(())));
+    }
+}
+
+#[test]
+fn a_lease_that_is_older_than_a_capture_cannot_end_and_covers_its_work() {
+    for began_in_another in [false, true] {
+        let (gpu, runtime) = setup();
+        let queue = gpu.stream();
+        began_in_another.then(|| queue.begin_capture().unwrap());
+        let lease = runtime.lease(queue.clone()).unwrap();
+        began_in_another.then(|| queue.end_capture().unwrap());
+        let hold = queue.hold();
+        touch(&runtime, &queue).unwrap();
+        queue.begin_capture().unwrap();
+        assert_eq!(lease.end(), Err(Error::Capturing));
+        queue.end_capture().unwrap();
+        touch(&runtime, &gpu.stream()).unwrap();
+        assert_eq!(gpu.check(), Ok(()));
+        drop(hold);
+        assert_eq!(gpu.check(), Ok(()));
+    }
 }
 
 #[test]
