@@ -303,7 +303,7 @@ impl RuntimeBuilder {
             device_shape: self.device_shape,
             single_stream: self.single_stream,
             stream_priority: self.stream_priority,
-            attic: Lock::new(Weak::new()),
+            states: Lock::new(Weak::new()),
         });
         #[cfg(feature = "std")]
         crate::inspect::exit::watch(&hub);

@@ -7,9 +7,9 @@ use alloc::vec::Vec;
 use crate::error::Result;
 use crate::host::{HostPool, HostPools};
 use crate::inspect::Inspector;
+use crate::once::OnceMap;
 use crate::pool::{Pool, Request, Stats};
 use crate::report::{Allocation, Caller};
-use crate::state::Attic;
 use crate::sync::Lock;
 use crate::value::Shape;
 
@@ -27,7 +27,7 @@ pub(crate) struct Hub {
     pub single_stream: bool,
     pub stream_priority: i32,
     /// Weak, because state may hold streams and buffers, and they hold the hub.
-    pub attic: Lock<Weak<Attic>>,
+    pub states: Lock<Weak<OnceMap>>,
 }
 
 impl Hub {

@@ -14,7 +14,7 @@
 //! | `stream`, `buffer`, `private`, `lease` | The handles that programs hold |
 //! | `transfer`, `value` | Copies and their completion; shaped values |
 //! | `xfeed` | Infeed and outfeed |
-//! | `state`, `runtime`, `builder`, `registry` | One runtime per device, and what hangs on it |
+//! | `once`, `runtime`, `builder`, `registry` | One runtime per device, and what hangs on it |
 //! | `explain` | Verdicts on memory, for a runtime and for the `tightfit` command |
 //! | `text`, `settings` | Settings as people type them |
 
@@ -39,6 +39,7 @@ mod hub;
 mod inspect;
 mod lease;
 mod log;
+mod once;
 mod pool;
 mod private;
 mod regions;
@@ -46,7 +47,6 @@ mod registry;
 mod report;
 mod runtime;
 mod settings;
-mod state;
 mod stream;
 mod sync;
 mod text;

@@ -11,10 +11,10 @@ use crate::builder::RuntimeBuilder;
 use crate::device::{DeviceMemory, Platform};
 use crate::error::{DeviceErrorKind, Error, Result};
 use crate::host::{HostPools, HostPoolsBuilder};
+use crate::once::OnceMap;
 use crate::regions::{Region, RegionVisitor, Visitor};
 use crate::runtime::Runtime;
 use crate::settings::Settings;
-use crate::state::Attic;
 use crate::sync::Lock;
 
 /// A share of one GPU that acts as a device of its own.
@@ -121,7 +121,7 @@ impl RegistryBuilder {
             devices,
             layers,
             host: self.host,
-            made: Attic::new(),
+            made: OnceMap::new(),
             known,
         })
     }
@@ -165,7 +165,7 @@ pub struct Registry {
     /// The later wins.
     layers: [Settings; 2],
     host: HostPoolsBuilder,
-    made: Attic,
+    made: OnceMap,
     known: Lock<Known>,
 }
 

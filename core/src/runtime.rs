@@ -12,11 +12,11 @@ use crate::heap::LaneId;
 use crate::host::HostPools;
 use crate::hub::Hub;
 use crate::lease::{Guest, Lease};
+use crate::once::OnceMap;
 use crate::pool::{AllocatorKind, Owner, Stats, Users};
 use crate::private::PrivatePool;
 use crate::regions::{Region, RegionVisitor, Visitor};
 use crate::report::Allocation;
-use crate::state::Attic;
 use crate::stream::Stream;
 use crate::timeline::{Fence, Timeline};
 use crate::xfeed::{Infeed, Outfeed};
@@ -28,7 +28,7 @@ use crate::xfeed::{Infeed, Outfeed};
 /// that uses its buffers or private pools is gone.
 #[derive(Clone)]
 pub struct Runtime {
-    attic: Arc<Attic>,
+    states: Arc<OnceMap>,
     hub: Arc<Hub>,
 }
 
@@ -76,7 +76,7 @@ impl Runtime {
         &self,
         make: impl FnOnce() -> Result<T, E>,
     ) -> Result<Arc<T>, E> {
-        self.attic.get_or_make(0, make)
+        self.states.get_or_make(0, make)
     }
 
     /// Its host pools.
@@ -99,12 +99,12 @@ impl Runtime {
 
 impl Runtime {
     pub(crate) fn of(hub: &Arc<Hub>) -> Self {
-        let attic = hub.attic.with(|known| {
-            let attic = known.upgrade().unwrap_or_else(|| Arc::new(Attic::new()));
-            *known = Arc::downgrade(&attic);
-            attic
+        let states = hub.states.with(|known| {
+            let states = known.upgrade().unwrap_or_else(|| Arc::new(OnceMap::new()));
+            *known = Arc::downgrade(&states);
+            states
         });
-        Self { attic, hub: hub.clone() }
+        Self { states, hub: hub.clone() }
     }
 
     pub(crate) fn hub(&self) -> &Hub {

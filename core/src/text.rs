@@ -1,4 +1,4 @@
-//! Settings as people type them.
+//! Sizes, slacks and names as people type them, and what a mistyped name may have meant.
 
 use alloc::format;
 use alloc::string::String;

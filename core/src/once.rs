@@ -14,37 +14,37 @@ type Key = (TypeId, usize);
 type Shared = Arc<dyn Any + Send + Sync>;
 
 #[derive(Default)]
-struct Shelves {
+struct Entries {
     /// `None` while some thread is making the value.
     values: HashMap<Key, Option<Shared>>,
     waiters: Waiters,
 }
 
-pub(crate) struct Attic(Lock<Shelves>);
+pub(crate) struct OnceMap(Lock<Entries>);
 
 /// Ends one thread's attempt, also when it fails or panics, so that the next can try.
 struct Attempt<'a> {
-    attic: &'a Attic,
+    map: &'a OnceMap,
     key: Key,
     made: Option<Shared>,
 }
 
 impl Drop for Attempt<'_> {
     fn drop(&mut self) {
-        let waiters = self.attic.0.with(|shelves| {
+        let waiters = self.map.0.with(|entries| {
             match self.made.take() {
-                Some(value) => shelves.values.insert(self.key, Some(value)),
-                None => shelves.values.remove(&self.key),
+                Some(value) => entries.values.insert(self.key, Some(value)),
+                None => entries.values.remove(&self.key),
             };
-            shelves.waiters.take()
+            entries.waiters.take()
         });
         waiters.wake();
     }
 }
 
-impl Attic {
+impl OnceMap {
     pub fn new() -> Self {
-        Self(Lock::new(Shelves::default()))
+        Self(Lock::new(Entries::default()))
     }
 
     pub fn get_or_make<T: Any + Send + Sync, E>(
@@ -54,19 +54,19 @@ impl Attic {
     ) -> Result<Arc<T>, E> {
         let key = (TypeId::of::<T>(), index);
         let found = wait::block_on(|waker| {
-            self.0.with(|shelves| match shelves.values.get(&key) {
+            self.0.with(|entries| match entries.values.get(&key) {
                 Some(Some(value)) => Poll::Ready(Some(value.clone())),
                 Some(None) => {
-                    shelves.waiters.register(waker);
+                    entries.waiters.register(waker);
                     Poll::Pending
                 }
-                None => Poll::Ready(shelves.values.insert(key, None).flatten()),
+                None => Poll::Ready(entries.values.insert(key, None).flatten()),
             })
         });
         if let Some(value) = found.and_then(|value| value.downcast().ok()) {
             return Ok(value);
         }
-        let mut attempt = Attempt { attic: self, key, made: None };
+        let mut attempt = Attempt { map: self, key, made: None };
         let value = Arc::new(make()?);
         attempt.made = Some(value.clone());
         Ok(value)
