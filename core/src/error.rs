@@ -109,7 +109,8 @@ impl fmt::Display for Error {
         match self {
             Self::OutOfMemory(report) => report.fmt(f),
             Self::OutOfHostMemory(bytes) => {
-                write!(f, "out of host memory: {} requested", ByteSize(*bytes))
+                let advice = "Drop some host buffers, or raise the host pool's limit if it has one";
+                write!(f, "out of host memory: {} requested. {advice}", ByteSize(*bytes))
             }
             Self::Device(error) => error.fmt(f),
             Self::UnknownAddress(addr) => write!(

@@ -29,7 +29,7 @@ pub enum Place {
 #[non_exhaustive]
 pub struct Region {
     /// Its first address.
-    pub start: u64,
+    pub address: u64,
     /// Its bytes.
     pub size: u64,
     /// Whose memory it is.
@@ -97,7 +97,7 @@ impl Regions {
     fn region(&self, span: Span, nic_registered: bool) -> Region {
         let Self { place, node, gpu_registered, .. } = *self;
         Region {
-            start: span.start,
+            address: span.start,
             size: span.len(),
             place,
             numa_node: node,

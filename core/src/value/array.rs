@@ -24,7 +24,7 @@ pub type HostArray = Array<HostBuffer<u8>>;
 impl<B: AsRef<[u8]>> Array<B> {
     fn checked(shape: Shape, bytes: B) -> Result<Self> {
         match bytes.as_ref().len() {
-            len if len == shape.size() => Ok(Self { shape, bytes }),
+            len if len == shape.byte_len() => Ok(Self { shape, bytes }),
             len => Err(Error::shape_mismatch(&shape, &Shape::of::<u8>(&[len])?)),
         }
     }
@@ -97,7 +97,7 @@ impl<'a> Array<&'a mut [u8]> {
 impl HostArray {
     /// An array that holds whatever its memory held before.
     pub fn uninit(pool: &HostPool, shape: Shape) -> Result<Self> {
-        Ok(Self { bytes: pool.uninit(shape.size())?, shape })
+        Ok(Self { bytes: pool.uninit(shape.byte_len())?, shape })
     }
 
     /// Takes over a buffer. Fails unless it has as many elements as `dims` describe.
@@ -139,7 +139,7 @@ impl DeviceArray {
     pub(super) fn uninit_for(caller: Caller, stream: &Stream, shape: Shape) -> Result<Self> {
         let device_shape = Self::reshaped(stream, &shape)?;
         Ok(Self {
-            buffer: Buffer::new(stream, shape.size(), caller)?,
+            buffer: Buffer::new(stream, shape.byte_len(), caller)?,
             shape,
             device_shape,
             kept: None,
@@ -166,7 +166,7 @@ impl DeviceArray {
     pub fn from_buffer<T: Element>(buffer: impl Into<Buffer<T>>, dims: &[usize]) -> Result<Self> {
         let (shape, buffer) = (Shape::of::<T>(dims)?, buffer.into());
         shape.check::<T>(buffer.len())?;
-        Ok(Self { buffer: buffer.recast(shape.size()), shape, device_shape: None, kept: None })
+        Ok(Self { buffer: buffer.recast(shape.byte_len()), shape, device_shape: None, kept: None })
     }
 
     /// Its elements as a buffer. Fails unless they are `T`s.

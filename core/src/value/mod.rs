@@ -143,7 +143,7 @@ impl<A: Shaped> Value<A> {
 
     /// The bytes of all its arrays.
     pub fn size(&self) -> u64 {
-        self.arrays().fold(0, |sum: u64, array| sum.saturating_add(array.shape().size() as u64))
+        self.arrays().fold(0, |sum: u64, array| sum.saturating_add(array.shape().size()))
     }
 
     /// Fails, showing both shapes, unless `source` can be copied into this value.

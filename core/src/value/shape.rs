@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 
 const MAX_RANK: usize = 16;
 
-/// The type of an array's elements.
+/// The type of an array's elements. It displays like `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[allow(missing_docs)]
@@ -30,13 +30,19 @@ pub enum ElementType {
 
 impl ElementType {
     /// The bytes of one element.
-    pub fn size(self) -> usize {
+    pub fn size(self) -> u64 {
         match self {
             Self::Bool | Self::U8 | Self::I8 => 1,
             Self::U16 | Self::I16 | Self::F16 | Self::Bf16 => 2,
             Self::U32 | Self::I32 | Self::F32 => 4,
             Self::U64 | Self::I64 | Self::F64 => 8,
         }
+    }
+}
+
+impl fmt::Display for ElementType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&alloc::format!("{self:?}").to_ascii_lowercase())
     }
 }
 
@@ -76,7 +82,7 @@ impl Shape {
         let product = || dims.iter().try_fold(1usize, |len, dim| len.checked_mul(*dim));
         let len = if dims.contains(&0) { Some(0) } else { product() };
         let len = len
-            .filter(|len| *len <= isize::MAX as usize / element.size())
+            .filter(|len| *len <= isize::MAX as usize / element.size() as usize)
             .ok_or_else(|| bad("overflow"))?;
         let dims = heapless::Vec::from_slice(dims).map_err(|_| bad("are more than 16"))?;
         Ok(Self { element, dims, len })
@@ -103,20 +109,24 @@ impl Shape {
     }
 
     /// The number of bytes.
-    pub fn size(&self) -> usize {
-        self.len * self.element.size()
+    pub fn size(&self) -> u64 {
+        self.byte_len() as u64
+    }
+
+    pub(super) fn byte_len(&self) -> usize {
+        self.len * self.element.size() as usize
     }
 
     /// Fails unless `len` elements of `T` are exactly what it describes.
     pub(super) fn check<T: Element>(&self, len: usize) -> Result<()> {
         let agrees =
-            T::TYPE == self.element && len.checked_mul(size_of::<T>()) == Some(self.size());
+            T::TYPE == self.element && len.checked_mul(size_of::<T>()) == Some(self.byte_len());
         if agrees { Ok(()) } else { Err(Error::shape_mismatch(self, &Self::of::<T>(&[len])?)) }
     }
 }
 
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{:?}", alloc::format!("{:?}", self.element).to_ascii_lowercase(), self.dims())
+        write!(f, "{}{:?}", self.element, self.dims())
     }
 }

@@ -42,7 +42,7 @@ fn cuda_malloc_asks_the_driver_every_time(rig: &dyn Rig) {
     for _ in 0..5 {
         let addr = stream.allocate(1001).unwrap();
         let region = runtime.describe(addr).unwrap();
-        assert_eq!((region.start, region.size), (addr, 1001));
+        assert_eq!((region.address, region.size), (addr, 1001));
         free(&runtime, addr);
     }
     runtime.synchronize().unwrap();

@@ -24,12 +24,12 @@ impl Nic {
 impl RegionVisitor for Nic {
     fn gained(&self, region: &Region) {
         let (regions, faults) = &mut *self.0.lock().unwrap();
-        *faults += u32::from(regions.insert(region.start, *region).is_some());
+        *faults += u32::from(regions.insert(region.address, *region).is_some());
     }
 
     fn releasing(&self, region: &Region) {
         let (regions, faults) = &mut *self.0.lock().unwrap();
-        *faults += u32::from(regions.remove(&region.start) != Some(*region));
+        *faults += u32::from(regions.remove(&region.address) != Some(*region));
     }
 }
 
