@@ -46,6 +46,9 @@ fn copy_pieces<T: AsMut<[u8]>>(
 
 /// Copies between two host slices of one length.
 pub(crate) fn copy_on_host(to: &mut [u8], from: &[u8], reader: Reader) -> Result<()> {
+    if from.len() <= PIECE {
+        return copy_pieces(&mut [(to, from)], reader, |_| Ok(()));
+    }
     let mut pairs: Vec<_> = to.chunks_mut(PIECE).zip(from.chunks(PIECE)).collect();
     copy_pieces(&mut pairs, reader, |_| Ok(()))
 }
@@ -69,7 +72,8 @@ impl Stream {
     ) -> Result<()> {
         let long_pieces = Some(bytes.len() / LONG_PIECE).filter(|count| *count >= 8).unwrap_or(0);
         let ((body, rest), mut next) = (bytes.split_at(long_pieces * LONG_PIECE), addr);
-        for pieces in [body.chunks(LONG_PIECE), rest.chunks(PIECE)] {
+        let passes = [body.chunks(LONG_PIECE), rest.chunks(PIECE)];
+        for pieces in passes.into_iter().filter(|pieces| pieces.len() > 0) {
             let first = staged.len();
             for piece in pieces.clone() {
                 staged.push(self.host_pool().uninit(piece.len())?);

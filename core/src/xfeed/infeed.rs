@@ -6,7 +6,7 @@ use core::ops::{Deref, DerefMut};
 use core::panic::Location;
 use core::task::{Poll, Waker, ready};
 
-use super::spent::Remains;
+use super::spent::{Remains, SMALL_IF_COPIED_OUT};
 use super::{Feed, Front, Operation, Room, State, queue_methods};
 use crate::error::{Error, Result, same_length};
 use crate::host::HostBuffer;
@@ -47,11 +47,11 @@ impl Infeed {
     /// A queue for consumers that copy each item into memory of their own. For bindings.
     #[doc(hidden)]
     pub fn for_copying_out(runtime: &crate::Runtime) -> Result<Self> {
-        Self::new(runtime).inspect(|infeed| infeed.0.state.with(|s| s.spent.expect_copying_out()))
+        runtime.side_stream().map(|stream| Self(Feed::new(stream, SMALL_IF_COPIED_OUT)))
     }
 
     fn is_small(&self, bytes: u64) -> bool {
-        self.0.state.with(|state| state.spent.is_small(bytes))
+        bytes < self.0.small
     }
 
     /// Copies a value to pinned memory, and queues its upload.

@@ -38,11 +38,13 @@ struct State<T> {
 
 struct Feed<T> {
     stream: Stream,
+    /// The infeed's items are small below this.
+    small: u64,
     state: Lock<State<T>>,
 }
 
 impl<T: Send + 'static> Feed<T> {
-    fn new(stream: Stream) -> Arc<Self> {
+    fn new(stream: Stream, small: u64) -> Arc<Self> {
         let state = State {
             ring: Ring::new(2),
             spent: Spent::default(),
@@ -51,7 +53,7 @@ impl<T: Send + 'static> Feed<T> {
             on_empty: None,
             before_pop: None,
         };
-        let feed = Arc::new(Self { stream, state: Lock::new(state) });
+        let feed = Arc::new(Self { stream, small, state: Lock::new(state) });
         feed.stream.hub.tell_of_loss(Arc::downgrade(&feed) as _);
         feed
     }
@@ -215,7 +217,7 @@ macro_rules! queue_methods {
         impl $name {
             /// A further queue, apart from the runtime's own, with a stream of its own.
             pub fn new(runtime: &crate::Runtime) -> Result<Self> {
-                runtime.side_stream().map(|stream| Self(Feed::new(stream)))
+                runtime.side_stream().map(|stream| Self(Feed::new(stream, super::spent::SMALL)))
             }
 
             /// The most items and bytes that it holds. The default is 2 items, of any size. A single

@@ -11,9 +11,9 @@ use crate::host::HostBuffer;
 use crate::timeline::Fence;
 
 /// Below this, a copy takes the consumer's stream less time than waiting for another stream would.
-const SMALL: u64 = kib(64);
-/// Copying out of an early upload takes the consumer about as long as the bus needs for this much.
-const SMALL_IF_COPIED_OUT: u64 = mib(1);
+pub(super) const SMALL: u64 = kib(64);
+/// Copying out of an early upload takes the consumer about as long as the bus needs for 1 MiB.
+pub(super) const SMALL_IF_COPIED_OUT: u64 = mib(1) + 1;
 /// How much in small items the host may take before their streams have reached them. Each counts as
 /// `SMALL` at least.
 const MOST_LAG: u64 = 256 * SMALL;
@@ -31,7 +31,6 @@ pub(super) struct Remains {
 /// The items that were taken and that the device may not have reached, oldest first.
 #[derive(Default)]
 pub(super) struct Spent {
-    is_copied_out: bool,
     large: VecDeque<Remains>,
     /// With what each adds to `lag`.
     small: VecDeque<(Fence, u64)>,
@@ -39,14 +38,6 @@ pub(super) struct Spent {
 }
 
 impl Spent {
-    pub fn expect_copying_out(&mut self) {
-        self.is_copied_out = true;
-    }
-
-    pub fn is_small(&self, bytes: u64) -> bool {
-        bytes < SMALL || self.is_copied_out && bytes <= SMALL_IF_COPIED_OUT
-    }
-
     pub fn add_large(&mut self, remains: Remains) {
         self.large.push_back(remains);
     }
