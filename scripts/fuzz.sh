@@ -4,10 +4,13 @@
 # It needs cargo-fuzz. Without a sanitizer that works on stable, and the targets check themselves.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-targets=("${@:2}")
-[ ${#targets[@]} -gt 0 ] || mapfile -t targets < <(cargo fuzz list)
+# To libFuzzer, 0 seconds means for ever.
+[[ ${1:-} =~ ^[1-9][0-9]*$ ]] || { echo "usage: scripts/fuzz.sh SECONDS [TARGET...]" >&2 && exit 2; }
+# An assignment, so that the script stops if cargo-fuzz is missing.
+targets=${*:2}
+[ -n "$targets" ] || targets=$(cargo fuzz list)
 
-for target in "${targets[@]}"; do
+for target in $targets; do
     mkdir -p "fuzz/corpus/$target" "fuzz/seeds/$target"
     echo "$target"
     cargo fuzz run --sanitizer none --codegen-units 16 "$target" "fuzz/corpus/$target" "fuzz/seeds/$target" -- \
