@@ -1,6 +1,6 @@
 """Plants one fault at a time in a copy of the tree, and fails unless the tests catch each.
 
-Run it from anywhere: `python3 scripts/plant.py`. It takes a build of core for each fault.
+Run it from anywhere: `python3 scripts/plant.py [FAULT...]`. It takes a build of core for each.
 """
 
 import os
@@ -13,6 +13,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 COPY = ROOT / "target/planted"
+# Shared with no other build, or cargo would take the faulty core for the real one.
+BUILDS = ROOT / "target/planted-builds"
 
 
 @dataclass
@@ -83,7 +85,7 @@ def failures(tests: str) -> list[str]:
     """The tests that fail. A build that fails proves nothing, and ends the run."""
     is_loom = tests == "loom"
     settings = {"RUSTFLAGS": "--cfg loom" if is_loom else "", "RUST_BACKTRACE": "0"}
-    settings["CARGO_TARGET_DIR"] = str(ROOT / "target" / ("loom" if is_loom else "planted-build"))
+    settings["CARGO_TARGET_DIR"] = str(BUILDS / ("loom" if is_loom else "suite"))
     target = ["loom"] if is_loom else ["suite", tests]
     command = ["cargo", "test", "-p", "tightfit-conformance", "--test", *target]
     subprocess.run(
@@ -97,9 +99,14 @@ def failures(tests: str) -> list[str]:
 
 
 def main() -> None:
+    known = {fault.name: fault for fault in FAULTS}
+    if unknown := [name for name in sys.argv[1:] if name not in known]:
+        sys.exit(f"there is no fault {unknown[0]!r}: choose from {list(known)}")
+    faults = [known[name] for name in sys.argv[1:] or known]
     shutil.rmtree(COPY, ignore_errors=True)
-    shutil.copytree(ROOT, COPY, ignore=shutil.ignore_patterns("target", ".*"))
-    faults = [fault for fault in FAULTS if not sys.argv[1:] or fault.name in sys.argv[1:]]
+    # With new times on the files, or cargo would keep the last fault of the run before.
+    ignore = shutil.ignore_patterns("target", ".*")
+    shutil.copytree(ROOT, COPY, ignore=ignore, copy_function=shutil.copy)
     if broken := [name for tests in {f.tests for f in faults} for name in failures(tests)]:
         sys.exit(f"these fail with no fault: {', '.join(broken)}")
     missed = []
