@@ -4,10 +4,6 @@ use serde_json::Value;
 
 use crate::support::*;
 
-fn compare(file: impl AsRef<[u8]>, options: &[&str]) -> Value {
-    report(&on_file("compare", file, &[&["--json"], options].concat()))
-}
-
 fn rows(comparison: &Value) -> &[Value] {
     comparison["allocators"].as_array().unwrap()
 }
@@ -28,8 +24,8 @@ fn every_row_is_what_replay_gives() {
         let mut options = vec!["--allocator", row["allocator"].as_str().unwrap()];
         options.extend(row["slack"].as_str().into_iter().flat_map(|slack| ["--slack", slack]));
         names.push(*options.last().unwrap());
-        options.extend(["--json", "--passes", "1"]);
-        let replayed = report(&on_file("replay", &file, &options));
+        options.extend(["--passes", "1"]);
+        let replayed = report(&replay(&file, &options));
         assert_eq!(row["peak_reserved_bytes"], replayed["peak_reserved_bytes"], "{row}");
         assert_eq!(row["default"], row["slack"] == "2%");
         assert!(row["fits"] == false && row["fails_at"] == "event 271", "{row}");

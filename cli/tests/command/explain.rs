@@ -4,7 +4,6 @@ use std::io::Read;
 
 use serde_json::{Value, json};
 
-use crate::replay::TRACES;
 use crate::support::*;
 
 fn verdict(file: impl AsRef<[u8]>, options: &[&str]) -> Value {
@@ -39,7 +38,7 @@ fn the_real_snapshot_asked_for_what_could_never_fit() {
     // What the driver had left, and the six segments.
     assert_eq!(report["device_bytes"], 149_117_075_456 + 126 * MIB);
     assert_eq!(report["original_peak_reserved_bytes"], 692 * MIB);
-    let once = crate::support::report(&on_file("replay", &file, &["--json", "--passes", "1"]));
+    let once = crate::support::report(&replay(&file, &["--passes", "1"]));
     assert_eq!(report["tightfit_peak_reserved_bytes"], once["peak_reserved_bytes"]);
     let groups = report["live_at_peak"].as_array().unwrap();
     assert_eq!(groups.iter().map(|g| g["bytes"].as_u64().unwrap()).sum::<u64>(), 362_810_816);

@@ -23,7 +23,7 @@ fn record() -> Vec<u8> {
 }
 
 fn assert_is_that_job(trace: &[u8]) {
-    let output = on_file("replay", trace, &["--json", "--verify"]);
+    let output = replay(trace, &["--verify"]);
     assert_eq!((figures(&output), &*stderr(&output)), ([8, 44 * MIB], ""));
     assert_eq!(explain(trace, &["--limit", "64MiB"])["verdict"], "full");
 }

@@ -14,7 +14,7 @@ fn a_real_snapshot_peaks_where_pytorch_says_however_it_comes() {
     for bytes in [gzip(&plain), plain] {
         let mut piped = tightfit(&["replay", "-", "--json", "--verify"]);
         let piped = piped.stdin(saved(&bytes).reopen().unwrap()).output().unwrap();
-        for output in [piped, on_file("replay", &bytes, &["--json"])] {
+        for output in [piped, replay(&bytes, &[])] {
             assert_eq!(figures(&output), [184, 362_810_816]);
             assert!(stderr(&output).contains("already there (1)"), "{}", stderr(&output));
         }
@@ -79,7 +79,7 @@ fn several_devices_need_a_choice() {
     let file = pickle(json!({ "segments": [on(0, 2), on(2, 6)], "device_traces": [[], [], []] }));
     refused(&file, "holds the GPUs 0, 2: choose one with --gpu N");
     assert_eq!(explain(&file, &["--gpu", "2"])["peak_requested_bytes"], 6 * MIB);
-    assert_eq!(figures(&on_file("replay", &file, &["--gpu", "0", "--json"])), [2, 2 * MIB]);
+    assert_eq!(figures(&replay(&file, &["--gpu", "0"])), [2, 2 * MIB]);
     assert_fails(
         &on_file("explain", &file, &["--gpu", "1"]),
         2,

@@ -8,6 +8,25 @@ use serde_json::{Value, json};
 
 pub const MIB: u64 = 1 << 20;
 
+pub const HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream\n";
+pub const ROWS: &str = "1,00:00:00.1,allocate,0x7f00,3000000,0x0
+1,00:00:00.2,allocate,0x7a00,1000,0x55
+1,00:00:00.3,free,0x7f00,3000000,0x0
+1,00:00:00.4,allocate,0x7f00,5000000,0x0
+";
+
+/// Each trace with its operations, its peak, and the limit in percent of it that PyTorch needs with
+/// expandable segments.
+pub const TRACES: [(&str, u64, u64, u64); 7] = [
+    ("convnext-prefetch", 43826, 8539785696, 102),
+    ("gnn-sampled", 27556, 8193872216, 102),
+    ("gpt2-varlen", 68796, 13260432000, 101),
+    ("llama-generate", 78080, 5818212105, 105),
+    ("llama-lora-recompute", 64006, 7893381664, 102),
+    ("resnet50-fixed", 16266, 6106098075, 101),
+    ("table-queries", 14878, 4795414379, 109),
+];
+
 pub fn tightfit(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tightfit"));
     command.args(arguments).env("CUDA_VISIBLE_DEVICES", "");
@@ -24,8 +43,16 @@ pub fn on_file(command: &str, contents: impl AsRef<[u8]>, options: &[&str]) -> O
     tightfit(&[command]).arg(saved(contents).path()).args(options).output().unwrap()
 }
 
+pub fn replay(contents: impl AsRef<[u8]>, options: &[&str]) -> Output {
+    on_file("replay", contents, &[&["--json"], options].concat())
+}
+
 pub fn explain(contents: impl AsRef<[u8]>, options: &[&str]) -> Value {
     report(&on_file("explain", contents, &[&["--json"], options].concat()))
+}
+
+pub fn compare(contents: impl AsRef<[u8]>, options: &[&str]) -> Value {
+    report(&on_file("compare", contents, &[&["--json"], options].concat()))
 }
 
 pub fn bundled_file(name: &str) -> Vec<u8> {
