@@ -52,7 +52,7 @@ impl fmt::Display for Comparison {
         for [kind, slack, reserved, ratio, calls, fits] in
             [head.map(String::from)].into_iter().chain(rows)
         {
-            let line = format!("{kind:<19}{slack:<13}{reserved:>13}{ratio:>8}{calls:>14}  {fits}");
+            let line = format!("{kind:<19}{slack:<13}{reserved:>13} {ratio:>7}{calls:>14}  {fits}");
             writeln!(f, "{}", line.trim_end())?;
         }
 

@@ -90,3 +90,9 @@ fn what_cannot_be_run_is_not_shown() {
     let empty = compare(log([("allocate failure", 0, 3)]), &[]);
     assert_eq!(empty["smallest_limit_with_failed_request_bytes"], 4 * MIB);
 }
+
+#[test]
+fn the_wide_ratios_of_a_tiny_job_stay_apart_from_the_sizes() {
+    let output = on_file("compare", log_in(1, [("allocate", 0, 1000)]), &[]);
+    assert!(stdout(&output).contains(" 2 MiB 2097.152 "), "{}", stdout(&output));
+}
