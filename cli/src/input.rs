@@ -16,6 +16,18 @@ pub struct Input {
     gpu: Option<u32>,
 }
 
+/// The same under every name of a file, hard links included.
+#[cfg(unix)]
+fn identity(path: &Path) -> Option<(u64, u64)> {
+    use std::os::unix::fs::MetadataExt;
+    path.metadata().ok().map(|data| (data.dev(), data.ino()))
+}
+
+#[cfg(not(unix))]
+fn identity(path: &Path) -> Option<PathBuf> {
+    path.canonicalize().ok()
+}
+
 impl Input {
     fn is_stdin(&self) -> bool {
         self.file == Path::new("-")
@@ -30,7 +42,8 @@ impl Input {
     }
 
     pub fn is_same_file(&self, other: &Path) -> bool {
-        self.file.canonicalize().is_ok_and(|own| other.canonicalize().is_ok_and(|path| path == own))
+        let own = if self.is_stdin() { Path::new("/dev/stdin") } else { &self.file };
+        identity(own).is_some_and(|own| identity(other) == Some(own))
     }
 
     /// Reads it, and prints its warnings.

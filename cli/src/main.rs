@@ -16,9 +16,10 @@ mod verify;
 
 use std::fmt::Display;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, value_parser};
 
 use backend::{Backend, Choice};
@@ -94,8 +95,16 @@ struct ExplainArgs {
     #[command(flatten)]
     study: StudyArgs,
     /// Also write a self-contained page to this file
-    #[arg(long, value_name = "OUT")]
+    #[arg(long, value_name = "OUT", value_parser = PathBufValueParser::new().try_map(page_file))]
     html: Option<PathBuf>,
+}
+
+/// As the input's `-` is standard input, nobody means a file of that name here.
+fn page_file(path: PathBuf) -> Result<PathBuf, &'static str> {
+    if path == Path::new("-") {
+        return Err("standard output carries the report: name a file, such as report.html");
+    }
+    Ok(path)
 }
 
 fn render(report: &(impl Display + serde::Serialize), as_json: bool) -> String {

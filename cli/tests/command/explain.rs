@@ -197,8 +197,24 @@ fn sizes_beyond_any_device_are_explained_or_refused() {
 fn the_page_goes_nowhere_that_it_should_not() {
     let contents = log(training(1, false));
     assert_fails(&on_file("explain", &contents, &["--html", "/no/such/a.html"]), 2, "cannot write");
+    assert_fails(&on_file("explain", &contents, &["--html", "-"]), 2, "name a file");
     let file = saved(&contents);
     let path = file.path().to_str().unwrap();
     assert_fails(&tightfit(&["explain", path, "--html", path]).output().unwrap(), 2, "overwrite");
     assert_eq!(std::fs::read_to_string(path).unwrap(), contents);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_page_spares_the_input_under_another_name() {
+    let (folder, contents) = (tempfile::tempdir().unwrap(), log(training(1, false)));
+    let [path, link] = ["run.csv", "link.csv"].map(|name| folder.path().join(name));
+    std::fs::write(&path, &contents).unwrap();
+    std::fs::hard_link(&path, &link).unwrap();
+    for input in [link.to_str().unwrap(), "-"] {
+        let mut command = tightfit(&["explain", input, "--html", path.to_str().unwrap()]);
+        let output = command.stdin(std::fs::File::open(&path).unwrap()).output().unwrap();
+        assert_fails(&output, 2, "overwrite");
+        assert_eq!(std::fs::read_to_string(&path).unwrap(), contents);
+    }
 }
