@@ -83,7 +83,7 @@ struct StudyArgs {
     #[command(flatten)]
     input: Input,
     /// The device's size, such as 24GiB [default: from the file's out-of-memory record]
-    #[arg(long, value_name = "SIZE", value_parser = setup::size)]
+    #[arg(long, value_name = "SIZE", value_parser = device_size)]
     limit: Option<u64>,
     /// Print one JSON object
     #[arg(long)]
@@ -97,6 +97,14 @@ struct ExplainArgs {
     /// Also write a self-contained page to this file
     #[arg(long, value_name = "OUT", value_parser = PathBufValueParser::new().try_map(page_file))]
     html: Option<PathBuf>,
+}
+
+/// `--limit 24` means GiB, and would get the verdict that nothing could ever fit.
+fn device_size(text: &str) -> Result<u64, String> {
+    match setup::size(text).map_err(|error| error.to_string())? {
+        bytes @ ..1024 => Err(format!("no device has only {bytes} B: give a unit, as in 24GiB")),
+        bytes => Ok(bytes),
+    }
 }
 
 /// As the input's `-` is standard input, nobody means a file of that name here.

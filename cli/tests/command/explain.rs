@@ -112,6 +112,15 @@ fn a_limit_finds_the_request_that_would_fail() {
 }
 
 #[test]
+fn a_limit_that_lacks_its_unit_gets_no_verdict() {
+    let file = log_in(1, [("allocate", 0, 1000)]);
+    for command in ["explain", "compare"] {
+        assert_fails(&on_file(command, &file, &["--limit", "80"]), 2, "only 80 B: give a unit");
+    }
+    assert_eq!(verdict(&file, &["--limit", "1KiB"]), "healthy");
+}
+
+#[test]
 fn a_cap_within_the_process_is_not_taken_for_the_device() {
     let file = snapshot(&[segment(0, &[(LIVE, 100)])], &[oom(50, 70_000)]);
     assert_eq!(
