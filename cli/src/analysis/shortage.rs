@@ -20,7 +20,7 @@ pub struct Stuck {
 
 impl Stuck {
     pub fn place(&self, trace: &Trace) -> String {
-        self.refusal.map_or_else(|| trace.place_of(self.done), |refusal| trace.place(refusal.line))
+        self.refusal.map_or_else(|| trace.moment_of(self.done), |refusal| trace.place(refusal.line))
     }
 }
 
@@ -41,7 +41,7 @@ impl Incident {
         let (trace, done) = (walk.trace, walk.done);
         let (requested, place, site) = match refusal {
             Some(refusal) => (refusal.size, trace.place(refusal.line), refusal.site),
-            None => (trace.ops[done].size, trace.place_of(done), trace.site_of(done)),
+            None => (trace.ops[done].size, trace.moment_of(done), trace.site_of(done)),
         };
         let shortage = Shortage {
             requested,

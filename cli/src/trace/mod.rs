@@ -82,6 +82,12 @@ impl Trace {
         self.place(self.lines[op])
     }
 
+    /// When an operation took place. A block that is older than the history has no line of its own
+    /// but that of its free.
+    pub fn moment_of(&self, op: usize) -> String {
+        if op < self.early { "the start".into() } else { self.place_of(op) }
+    }
+
     pub fn place(&self, line: u32) -> String {
         match (self.is_snapshot, line) {
             (false, _) => format!("line {line}"),

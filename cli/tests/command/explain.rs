@@ -112,6 +112,15 @@ fn a_limit_finds_the_request_that_would_fail() {
 }
 
 #[test]
+fn a_block_older_than_the_history_fails_at_the_start_and_not_at_its_free() {
+    let late_log = log([("allocate", 0, 1), ("free", 10, 9)]).into_bytes();
+    for file in [late_log, snapshot(&[segment(0, &[(LIVE, 9)])], &[])] {
+        assert_eq!(explain(&file, &["--limit", "4MiB"])["failure"]["place"], "the start");
+        assert_eq!(compare(&file, &["--limit", "4MiB"])["allocators"][0]["fails_at"], "the start");
+    }
+}
+
+#[test]
 fn a_limit_that_lacks_its_unit_gets_no_verdict() {
     let file = log_in(1, [("allocate", 0, 1000)]);
     for command in ["explain", "compare"] {
