@@ -20,9 +20,10 @@ const KEPT_CHARS: usize = 400;
 const MAX_KEYS: usize = 256;
 
 enum Object {
-    /// Nothing that a snapshot's reader wants: None, a float, a negative number, bytes.
+    /// Nothing that a snapshot's reader wants: None, a float, a number outside `u64`.
     Other,
     Number(u64),
+    /// Or bytes.
     Text(Arc<str>),
     /// Or a tuple, or a set.
     List(Vec<u32>),

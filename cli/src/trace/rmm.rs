@@ -96,7 +96,11 @@ impl Table {
             return Ok(Self { width: splitter.fields().count(), splitter, columns });
         }
         text.number = 1;
-        Err(format!("found no header with the columns {}", COLUMNS.join(", ")))
+        Err(format!(
+            "found no header with the columns {}: give a log in RMM's format, or the pickle of a \
+             PyTorch snapshot",
+            COLUMNS.join(", ")
+        ))
     }
 
     /// Whether the row last parsed stops short, as one does that a crash interrupted.
@@ -158,8 +162,14 @@ impl Table {
 
 fn bad_number(column: &str, text: &str, expected: &str) -> String {
     let is_rounded = text.contains(['e', 'E']) && text.replace(',', ".").parse::<f64>().is_ok();
-    let hint =
-        if is_rounded { ": a spreadsheet has rounded it, so use the original log" } else { "" };
+    let is_unclear = text.split_once('.').is_some_and(|(_, decimals)| decimals.len() == 3);
+    let hint = match () {
+        () if is_rounded => ": a spreadsheet has rounded it, so use the original log",
+        () if is_unclear && text.parse::<f64>().is_ok() => {
+            ": if the point separates thousands, save the log without such points"
+        }
+        () => "",
+    };
     format!("{column} {text:?} is not {expected}{hint}")
 }
 

@@ -78,7 +78,7 @@ fn bad_rows_exit_with_2_and_name_the_line_and_the_cause() {
             "Pointer \"1.4E+14\" is not a hexadecimal address: a spreadsheet",
         ),
         ("1,0,allocate,0x1,-8,0", "Size \"-8\" is not a whole number"),
-        ("1,0,allocate,0x1,1.024,0", "Size \"1.024\" is not a whole number"),
+        ("1,0,allocate,0x1,1.024,0", "Size \"1.024\" is not a whole number of bytes: if the point"),
         ("1,0,allocate,0x1,99999999999999999999,0", "Size \"99999999999999999999\""),
         ("1,0,allocate,0x1,1,024,0", "the row has 7 fields, but the header has 6"),
         ("1,0,allocate,0x1", "the row has no Size"),
@@ -107,6 +107,7 @@ fn bad_files_exit_with_2() {
     );
     assert_fails(&replay("", &[]), 2, "line 1: found no header");
     assert_fails(&replay(ROWS, &[]), 2, "line 1: found no header");
+    assert_fails(&replay("{\"segments\": []}", &[]), 2, "or the pickle of a PyTorch snapshot");
     assert_fails(&replay(HEADER, &[]), 2, "no allocations");
     assert_fails(&replay(b"PK\x03\x04\0\0", &[]), 2, "a zip archive");
     assert_fails(&replay(b"\x7fELF\0\0\x01", &[]), 2, "not text");
