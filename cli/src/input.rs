@@ -11,7 +11,7 @@ use crate::trace::{self, Limits, Trace, printable};
 pub struct Input {
     /// A log in RMM's CSV format or a PyTorch snapshot, plain or gzip; - for standard input
     file: PathBuf,
-    /// Which device of a snapshot that holds several
+    /// Which device to read, of a snapshot that holds several
     #[arg(long, value_name = "N")]
     gpu: Option<u32>,
 }

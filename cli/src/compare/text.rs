@@ -22,7 +22,7 @@ impl Comparison {
             or_dash(row.slack.map(slack)),
             reserved.map_or(format!("over {}", ByteSize(MAX_MOCK)), |b| ByteSize(b).to_string()),
             or_dash(reserved.and_then(|bytes| self.times_requested(bytes))),
-            or_dash(row.backend_calls.map(|calls| calls.to_string())),
+            or_dash(row.driver_calls.map(|calls| calls.to_string())),
             match &row.fails_at {
                 Some(place) => format!("fails at {place}"),
                 None => row.fits.map_or("", |_| "fits").into(),
