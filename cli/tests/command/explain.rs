@@ -10,16 +10,6 @@ fn verdict(file: impl AsRef<[u8]>, options: &[&str]) -> Value {
     explain(file, options)["verdict"].take()
 }
 
-/// Each step works in 20 MiB, and keeps 3 MiB if it leaks.
-fn training(steps: u64, leaks: bool) -> Vec<(&'static str, u64, u64)> {
-    let step = |step: u64| {
-        let at = 200 + step * 3;
-        let kept = [("allocate", 100, 20), ("allocate", at, 3), ("free", 100, 20)];
-        kept.into_iter().chain((!leaks).then_some(("free", at, 3)))
-    };
-    [("allocate", 0, 100)].into_iter().chain((0..steps).flat_map(step)).collect()
-}
-
 /// Fills 400 blocks, and frees every other one.
 fn comb() -> impl Iterator<Item = (&'static str, u64, u64)> {
     (0..400).map(|at| ("allocate", at, 1)).chain((0..200).map(|at| ("free", 2 * at, 1)))

@@ -2,6 +2,7 @@
 
 mod compare;
 mod explain;
+mod json;
 mod log;
 mod recorded;
 mod replay;

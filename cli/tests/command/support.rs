@@ -100,6 +100,16 @@ pub fn log(rows: impl IntoIterator<Item = (&'static str, u64, u64)>) -> String {
     log_in(MIB, rows)
 }
 
+/// Each step works in 20 MiB, and keeps 3 MiB if it leaks.
+pub fn training(steps: u64, leaks: bool) -> Vec<(&'static str, u64, u64)> {
+    let step = |step: u64| {
+        let at = 200 + step * 3;
+        let kept = [("allocate", 100, 20), ("allocate", at, 3), ("free", 100, 20)];
+        kept.into_iter().chain((!leaks).then_some(("free", at, 3)))
+    };
+    [("allocate", 0, 100)].into_iter().chain((0..steps).flat_map(step)).collect()
+}
+
 pub fn pickle(value: Value) -> Vec<u8> {
     serde_pickle::to_vec(&value, Default::default()).unwrap()
 }
