@@ -73,10 +73,8 @@ impl Pool {
         self.shared.call(name, |machine| {
             let queue =
                 own.ok_or(Refusal::Misuse("the stream is another device's".into()))?.queue();
-            match machine.schedule.queues[queue].capture {
-                Some(capture) => Err(machine.schedule.spoil(capture, "capture a call of a pool")),
-                None => action(machine, queue),
-            }
+            machine.schedule.refuse_in_capture(queue, "capture a call of a pool")?;
+            action(machine, queue)
         })
     }
 }

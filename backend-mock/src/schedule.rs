@@ -10,7 +10,7 @@ use tightfit_core::backend::GraphToken;
 use crate::clock::{Clock, Operation};
 use crate::kernel::Memory;
 use crate::machine::Machine;
-use crate::space::Refusal;
+use crate::space::{Outcome, Refusal};
 
 pub(crate) type Body = Arc<dyn Fn(&mut Memory<'_>) + Send + Sync>;
 
@@ -90,7 +90,12 @@ impl Schedule {
     /// The refusal of something that a capture forbids. It spoils the capture, as in CUDA.
     pub fn spoil(&mut self, capture: u64, what: &str) -> Refusal {
         self.recordings.entry(capture).and_modify(|recording| recording.invalid = true);
-        Refusal::Misuse(format!("cannot {what}"))
+        Refusal::Misuse(format!("cannot {what}: do it before the capture, or after"))
+    }
+
+    /// Refuses `what` if the queue is capturing.
+    pub fn refuse_in_capture(&mut self, queue: usize, what: &str) -> Outcome<()> {
+        self.queues[queue].capture.map_or(Ok(()), |capture| Err(self.spoil(capture, what)))
     }
 
     pub fn is_idle(&self, queue: usize) -> bool {

@@ -83,9 +83,7 @@ impl Stream {
         copy: impl Fn(&mut Memory<'_>, &Lent) + Send + Sync + 'static,
     ) -> DeviceResult<()> {
         self.call(name, |machine, queue| {
-            if let Some(capture) = machine.schedule.queues[queue].capture {
-                return Err(machine.schedule.spoil(capture, "capture a copy of host memory"));
-            }
+            machine.schedule.refuse_in_capture(queue, "capture a copy of host memory")?;
             // SAFETY: the caller's contract, and the closure runs at most once.
             let host = unsafe { Lent::new(span, machine.space.pinned_region(span)?) };
             let body = move |memory: &mut Memory<'_>| match host.begin() {
@@ -246,8 +244,8 @@ struct Event {
 
 impl Event {
     fn refuse_if_captured(&self, machine: &mut Machine) -> Result<(), Refusal> {
-        self.capture
-            .map_or(Ok(()), |id| Err(machine.schedule.spoil(id, "ask about a captured event")))
+        let what = "poll or wait on the host for a captured event";
+        self.capture.map_or(Ok(()), |id| Err(machine.schedule.spoil(id, what)))
     }
 }
 
@@ -293,9 +291,11 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// Queues the captured work on the stream that it was captured on.
+    /// Queues the captured work on the stream that it was captured on. As in CUDA, that stream must
+    /// not be capturing.
     pub fn launch(&self) -> DeviceResult<()> {
         self.stream.call("launch_graph", |machine, queue| {
+            machine.schedule.refuse_in_capture(queue, "capture the launch of a graph")?;
             machine.launch_graph(queue, self.id);
             Ok(())
         })

@@ -113,6 +113,20 @@ fn a_query_during_a_capture_spoils_it() {
 }
 
 #[test]
+fn a_graph_cannot_be_launched_into_a_capture_and_is_none_the_worse() {
+    let gpu = mock::Device::new();
+    let (stream, (log, ran)) = (gpu.stream(), std::sync::mpsc::channel());
+    stream.begin_capture().unwrap();
+    stream.launch("log", move |_| log.send(()).unwrap()).unwrap();
+    let graph = stream.end_capture().unwrap();
+    stream.begin_capture().unwrap();
+    assert!(graph.launch().is_err() && stream.end_capture().is_err());
+    graph.launch().unwrap();
+    assert!(violation(&gpu).contains("the launch of a graph"));
+    assert_eq!(ran.try_iter().count(), 1);
+}
+
+#[test]
 fn patterns_survive_unaligned_copies_and_a_panic_is_a_fault() {
     let gpu = mock::Device::new();
     let (addr, stream) = (gpu.allocate(PAGE).unwrap(), gpu.stream());
