@@ -10,8 +10,9 @@ use crate::space::Space;
 
 /// What a closure that stands in for a kernel can reach.
 ///
-/// Every access is checked. One that races with another operation or touches unmapped memory is a
-/// [`Violation`](crate::Violation), and loses the device as a real fault would.
+/// Every access is checked. One that races with another operation, touches unmapped memory or runs
+/// past the end of its region is a [`Violation`](crate::Violation), and loses the device as a real
+/// fault would. The closure still runs to its end, and what it reads from then on means nothing.
 pub struct Memory<'a> {
     pub(crate) space: &'a mut Space,
     pub(crate) operation: &'a Operation,
@@ -98,9 +99,19 @@ impl Memory<'_> {
                 });
                 return;
             };
+            let len = (size - done).min(mapping.size - (at - start));
+            if mapping.is_region && len < size - done {
+                let (whole, excess) = (mapping.size, size - done - len);
+                self.fault.get_or_insert_with(|| {
+                    format!(
+                        "{operation} {verb} {excess} bytes past the end of the region of {whole} \
+                         bytes at {start:#x}: check its length"
+                    )
+                });
+                return;
+            }
             operation.add_to(&mut mapping.users);
             let page = self.space.pages.get_mut(&mapping.page).expect("a mapped page exists");
-            let len = (size - done).min(mapping.size - (at - start));
             let conflict = access(&mut page.contents, at - start..at - start + len, done);
             if let Some(Conflict { offset, verb: other_verb, other }) =
                 conflict.filter(|_| self.detect_races)

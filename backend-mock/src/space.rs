@@ -37,7 +37,7 @@ pub(crate) struct Page {
 pub(crate) struct Mapping {
     pub size: u64,
     pub page: u64,
-    is_region: bool,
+    pub is_region: bool,
     /// The latest operation of each queue that went through these addresses.
     pub users: Vec<Operation>,
 }
@@ -101,7 +101,8 @@ impl Space {
         Ok(addr)
     }
 
-    /// A region ends at its last byte, so a stray access finds nothing mapped.
+    /// A region is mapped up to its last byte and no further. As with a driver, the next one may start
+    /// right there if the size is a multiple of the granularity.
     pub fn allocate(&mut self, size: u64) -> Outcome<u64> {
         self.charge(cost(size))?;
         self.add_region(size).inspect_err(|_| self.usage.bytes -= cost(size))

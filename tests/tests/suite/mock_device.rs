@@ -80,6 +80,20 @@ fn releasing_memory_under_work_is_caught_whether_or_not_it_ran() {
 }
 
 #[test]
+fn an_overrun_is_caught_even_where_the_next_region_begins() {
+    for size in [1001, PAGE] {
+        let gpu = mock::Device::new();
+        let ([addr, next], stream) = ([(); 2].map(|()| gpu.allocate(size).unwrap()), gpu.stream());
+        assert_eq!(next, addr + PAGE);
+        writer(&stream, "exact", addr + size - 16, 1);
+        assert_eq!(gpu.check(), Ok(()));
+        writer(&stream, "long", addr + size - 12, 1);
+        let report = violation(&gpu);
+        assert!(report.contains("`long`") && report.contains("4 bytes past the end"), "{report}");
+    }
+}
+
+#[test]
 fn it_refuses_what_cuda_refuses() {
     let gpu = mock::Device::new();
     let (range, page) = (gpu.reserve(4 * PAGE).unwrap(), gpu.create_page(2 * PAGE).unwrap());
