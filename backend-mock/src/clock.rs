@@ -1,4 +1,5 @@
-//! Happens-before, as vector clocks.
+//! Happens-before, as vector clocks. A queue's operations are numbered from 1, so a clock that
+//! follows one of them follows all the earlier ones too.
 
 use std::fmt;
 use std::sync::Arc;

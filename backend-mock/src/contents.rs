@@ -1,4 +1,5 @@
-//! The bytes of one page, as runs, each with the operations that last touched it.
+//! The bytes of one page, as runs, each with the operations that last touched it. The runs tile
+//! the page, and every access is compared with each run that it covers.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -72,7 +73,7 @@ impl Run {
     }
 }
 
-/// The runs tile the page, by start offset.
+/// The runs by start offset.
 pub(crate) struct Contents(BTreeMap<u64, Run>);
 
 impl Contents {

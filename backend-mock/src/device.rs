@@ -42,7 +42,8 @@ impl Builder {
         Self { capacity, ..self }
     }
 
-    /// The step of pages, and of the addresses of regions. The default is 2 MiB.
+    /// The step of pages, and of the addresses of regions: a power of two, at least 256. The default
+    /// is 2 MiB.
     pub fn granularity(self, granularity: u64) -> Self {
         Self { granularity, ..self }
     }
@@ -77,12 +78,12 @@ impl Builder {
         Self { driver_pools, ..self }
     }
 
-    /// The number that it claims among the machine's devices.
+    /// The number that it claims among the machine's devices. The default is 0.
     pub fn ordinal(self, ordinal: usize) -> Self {
         Self { ordinal, ..self }
     }
 
-    /// The NUMA node that it claims to be near.
+    /// The NUMA node that it claims to be near. By default it names none.
     pub fn numa_node(self, node: u32) -> Self {
         Self { numa_node: Some(node), ..self }
     }
@@ -95,9 +96,9 @@ impl Builder {
     /// Makes the device.
     pub fn build(self) -> Device {
         static DEVICES: AtomicU64 = AtomicU64::new(0);
-        let ordinal = DEVICES.fetch_add(1, Ordering::Relaxed);
+        let serial = DEVICES.fetch_add(1, Ordering::Relaxed);
         let machine = Machine {
-            space: Space::new(ordinal, self.capacity, self.granularity, self.address_capacity),
+            space: Space::new(serial, self.capacity, self.granularity, self.address_capacity),
             schedule: Schedule::new(self.seed),
             host: Clock::default(),
             detect_races: self.detect_races,
@@ -170,7 +171,7 @@ impl Device {
         self.shared.control(|machine| machine.lose("lost on purpose".into()));
     }
 
-    /// Calls and bytes so far.
+    /// Calls and bytes so far. The controls, such as this one, do not count as calls.
     pub fn usage(&self) -> Usage {
         self.shared.control(|machine| machine.space.usage)
     }

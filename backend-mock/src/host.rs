@@ -1,4 +1,4 @@
-//! The host's side of a queued copy.
+//! The host's side of a queued copy: the only place where the mock touches real memory by pointer.
 
 use std::hash::{DefaultHasher, Hasher};
 use std::sync::{Arc, Mutex};

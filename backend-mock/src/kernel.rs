@@ -1,4 +1,5 @@
-//! Device memory as one running operation sees it.
+//! Device memory as one running operation sees it. Every access of a kernel, a copy or the host goes
+//! through here, so none escapes the checks.
 
 use std::ops::Range;
 
@@ -95,7 +96,10 @@ impl Memory<'_> {
             let found = self.space.mappings.range_mut(..=at).next_back();
             let Some((&start, mapping)) = found.filter(|(start, m)| at - **start < m.size) else {
                 self.fault.get_or_insert_with(|| {
-                    format!("{operation} {verb} {at:#x}, which is not mapped")
+                    format!(
+                        "{operation} {verb} {at:#x}, which is not mapped: it is out of bounds, or \
+                         its memory was released too early"
+                    )
                 });
                 return;
             };
@@ -118,7 +122,10 @@ impl Memory<'_> {
             {
                 let at = start + offset;
                 self.fault.get_or_insert_with(|| {
-                    format!("race at {at:#x}: {operation} {verb} it, {other} {other_verb} it, and nothing orders them")
+                    format!(
+                        "race at {at:#x}: {operation} {verb} it, {other} {other_verb} it, and \
+                         nothing orders them: make one wait for the other"
+                    )
                 });
             }
             done += len;

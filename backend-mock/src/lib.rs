@@ -6,6 +6,9 @@
 //! run. It refuses what CUDA refuses, counts calls and injects faults. Memory is stored as runs of
 //! patterns, so an 80 GiB device costs almost nothing.
 //!
+//! A [`Device`] goes to the runtime, and its clone stays with the test. A [`Stream`] takes closures
+//! that stand in for kernels and see [`Memory`]. [`Device::check`] returns the first [`Violation`].
+//!
 //! ```
 //! # mod tightfit { pub use {tightfit_core::Runtime, tightfit_mock as mock}; }
 //! use tightfit::Runtime;

@@ -1,4 +1,7 @@
 //! The state behind a device and all its handles, and the one door through which calls reach it.
+//!
+//! Every call of the driver is counted there, and may be failed. The first misuse and the first loss
+//! are kept for good, and no value of the user's is dropped under the lock.
 
 use std::any::Any;
 use std::collections::BTreeMap;
@@ -16,7 +19,7 @@ use tightfit_core::{DeviceError, DeviceErrorKind};
 use crate::clock::{Clock, HOST, Operation};
 use crate::kernel::Memory;
 use crate::schedule::Schedule;
-use crate::space::{Refusal, Space};
+use crate::space::{Outcome, Refusal, Space};
 
 /// A misuse of the device: a race, a stray access, or a call that CUDA would reject.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -100,7 +103,8 @@ impl Machine {
     /// Counts a call, and fails it if the device is lost or a fault is due.
     fn admit(&mut self, name: &str) -> DeviceResult<()> {
         if lock_is_held() {
-            return Err(self.refuse(name, Refusal::Misuse("called under a tightfit lock".into())));
+            let why = "called under one of the runtime's locks, which is a bug in tightfit";
+            return Err(self.refuse(name, Refusal::Misuse(why.into())));
         }
         let fault = self.faults.remove(&self.space.usage.calls);
         self.space.usage.calls += 1;
@@ -152,7 +156,7 @@ impl Shared {
     pub fn call<T>(
         &self,
         name: &str,
-        action: impl FnOnce(&mut Machine) -> Result<T, Refusal>,
+        action: impl FnOnce(&mut Machine) -> Outcome<T>,
     ) -> DeviceResult<T> {
         self.control(|machine| {
             machine.admit(name)?;

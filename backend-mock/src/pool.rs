@@ -15,6 +15,9 @@ use crate::schedule::Work;
 use crate::space::{Outcome, Refusal, Space};
 use crate::stream::Stream;
 
+/// No pool grows beyond this, so that rounding a size up cannot overflow.
+const LARGEST: u64 = 1 << 60;
+
 #[derive(Default)]
 pub(crate) struct Books {
     limit: u64,
@@ -58,7 +61,8 @@ pub(crate) struct Pool {
 impl Pool {
     pub fn create(shared: &Arc<Shared>, limit: Option<u64>) -> DeviceResult<Self> {
         shared.call("create_pool", |Machine { space, .. }| {
-            space.pools.push(Books { limit: limit.unwrap_or(u64::MAX), ..Books::default() });
+            let limit = limit.map_or(LARGEST, |limit| limit.min(LARGEST));
+            space.pools.push(Books { limit, ..Books::default() });
             Ok(Self { shared: shared.clone(), id: space.pools.len() - 1 })
         })
     }
@@ -88,8 +92,10 @@ unsafe impl DriverPool for Pool {
             let needed = others.fold(size.saturating_add(books.live), |sum, (_, bytes)| {
                 sum.saturating_add(*bytes)
             });
-            if needed > books.limit.min(1 << 60) {
-                return Err(Refusal::Full(format!("the pool cannot grow to {needed} bytes")));
+            if needed > books.limit {
+                let why =
+                    format!("the pool needs {needed} bytes, and its limit is {}", books.limit);
+                return Err(Refusal::Full(why));
             }
             let growth = needed.next_multiple_of(space.granularity).saturating_sub(books.reserved);
             if growth > 0 {
@@ -104,8 +110,10 @@ unsafe impl DriverPool for Pool {
         let id = self.id;
         self.call("pool_free", stream, |machine, queue| {
             let books = &mut machine.space.pools[id];
-            books.live =
-                books.live.checked_sub(size).ok_or(Refusal::Misuse("a double free".into()))?;
+            books.live = books
+                .live
+                .checked_sub(size)
+                .ok_or_else(|| Refusal::Misuse(format!("{addr:#x} is freed twice")))?;
             *books.freeing.entry(queue).or_default() += size;
             let is_idle = machine.schedule.is_idle(queue);
             let free = move |memory: &mut Memory<'_>| {

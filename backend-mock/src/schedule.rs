@@ -1,4 +1,7 @@
 //! The queues of work, the order in which they run, and captures.
+//!
+//! An operation gets its clock when it is queued, so the order that the seed chooses changes what
+//! memory holds but not which operations race. Nothing runs once the device is lost.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -77,8 +80,10 @@ impl Schedule {
 
     /// A new queue, under the lowest free handle: drivers reuse the handles of destroyed streams.
     pub fn open(&mut self) -> (usize, u64) {
-        let handle = (1..).find(|handle| !self.handles.contains(handle)).unwrap_or(0);
-        self.handles.insert(handle);
+        let mut handle = 1;
+        while !self.handles.insert(handle) {
+            handle += 1;
+        }
         self.queues.push(Queue::default());
         (self.queues.len() - 1, handle)
     }
@@ -147,8 +152,10 @@ impl Machine {
             let operation = Operation { name: name.clone(), queue, number: clock.get(queue) };
             // A kernel runs on whichever thread asked, so its panic is a fault of the device.
             self.execute(&operation, &clock, |memory| {
-                if catch_unwind(AssertUnwindSafe(|| body(memory))).is_err() {
-                    memory.fault.get_or_insert_with(|| format!("{operation} panicked"));
+                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| body(memory))) {
+                    let text = panic.downcast_ref::<String>().map(String::as_str);
+                    let why = text.or(panic.downcast_ref().copied()).unwrap_or("no message");
+                    memory.fault.get_or_insert_with(|| format!("{operation} panicked: {why}"));
                 }
             });
         }

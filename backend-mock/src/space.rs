@@ -1,4 +1,6 @@
 //! The device's addresses and physical memory, and the rules of the calls that change them.
+//!
+//! Mappings never overlap, each has a live page behind it, and no more than the capacity is in use.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -65,13 +67,14 @@ fn cost(size: u64) -> u64 {
 }
 
 impl Space {
-    pub fn new(ordinal: u64, capacity: u64, granularity: u64, address_capacity: u64) -> Self {
+    /// `serial` tells this device from the process's others.
+    pub fn new(serial: u64, capacity: u64, granularity: u64, address_capacity: u64) -> Self {
         Self {
             capacity,
             granularity,
             address_capacity,
             usage: Usage::default(),
-            next_address: (ordinal % 2048 + 1) * DEVICE_STRIDE,
+            next_address: (serial % 2048 + 1) * DEVICE_STRIDE,
             spare_addresses: HashMap::new(),
             ranges: BTreeMap::new(),
             mappings: BTreeMap::new(),
@@ -143,8 +146,10 @@ impl Space {
 
     pub fn reserve(&mut self, size: u64) -> Outcome<u64> {
         self.check_size(size)?;
-        if size > self.address_capacity - self.usage.address_bytes {
-            return Err(Refusal::Full(format!("{size} bytes of addresses are not available")));
+        let left = self.address_capacity - self.usage.address_bytes;
+        if size > left {
+            let why = format!("{size} bytes of addresses were asked for, and {left} are left");
+            return Err(Refusal::Full(why));
         }
         let addr = self.take_addresses(size)?;
         self.ranges.insert(addr, size);
@@ -216,7 +221,9 @@ impl Space {
         match self.pinned.get(&start).filter(|(whole, _)| *whole == len) {
             None => return Err(Refusal::Misuse(format!("{start:#x} is no whole pinned region"))),
             Some((_, copies)) if Arc::strong_count(copies) > 1 => {
-                return Err(Refusal::Hazard(format!("a queued copy still uses {start:#x}")));
+                return Err(Refusal::Hazard(format!(
+                    "a queued copy still uses {start:#x}: wait for it first"
+                )));
             }
             Some(_) => self.pinned.remove(&start),
         };
@@ -264,7 +271,7 @@ impl Space {
         })?;
         if let Some(user) = mapping.users.iter().find(|user| !host.follows(user)) {
             return Err(Refusal::Hazard(format!(
-                "nothing has waited for {user}, which uses {addr:#x}"
+                "nothing has waited for {user}, which uses {addr:#x}: synchronize first"
             )));
         }
         let page = mapping.page;

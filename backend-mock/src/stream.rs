@@ -1,4 +1,5 @@
-//! Streams, events, holds and graphs.
+//! Streams, events, holds and graphs: the handles through which work is queued and awaited. Queueing
+//! runs nothing, and dropping a stream or a graph cancels nothing.
 
 use std::any::Any;
 use std::fmt;
@@ -12,7 +13,7 @@ use crate::host::Lent;
 use crate::kernel::Memory;
 use crate::machine::{Machine, Shared};
 use crate::schedule::{Recording, Work};
-use crate::space::Refusal;
+use crate::space::{Outcome, Refusal};
 
 /// A queue of simulated work. Pass a clone to `Runtime::adopt`, or reach one that the runtime made
 /// with `Stream::backend`.
@@ -53,13 +54,14 @@ impl Stream {
     fn call<T>(
         &self,
         name: &str,
-        action: impl FnOnce(&mut Machine, usize) -> Result<T, Refusal>,
+        action: impl FnOnce(&mut Machine, usize) -> Outcome<T>,
     ) -> DeviceResult<T> {
         self.0.shared.call(name, |machine| action(machine, self.0.queue))
     }
 
     /// Queues a closure that stands in for a kernel. Reports call it `name`. It runs later, inside
-    /// the device, so it must not call the device or the runtime.
+    /// the device, so it must not call the device or the runtime: that would deadlock. A panic in it
+    /// is a [`Violation`](crate::Violation).
     pub fn launch(
         &self,
         name: &str,
@@ -89,8 +91,10 @@ impl Stream {
             let body = move |memory: &mut Memory<'_>| match host.begin() {
                 true => copy(memory, &host),
                 false => {
-                    memory.fault =
-                        Some(format!("the host memory of {} changed in flight", memory.operation))
+                    memory.fault = Some(format!(
+                        "the host memory of {} changed in flight: wait for the copy first",
+                        memory.operation
+                    ))
                 }
             };
             machine.enqueue(queue, Work::Kernel(name.into(), Arc::new(body)));
@@ -130,7 +134,8 @@ impl Stream {
         })
     }
 
-    /// Ends the capture, also for the streams that joined it by waiting for one of its events.
+    /// Ends the capture, also for the streams that joined it by waiting for one of its events. The
+    /// graph runs their work in the order of the calls, so a race between branches goes unseen.
     pub fn end_capture(&self) -> DeviceResult<Graph> {
         self.call("end_capture", |machine, queue| {
             let schedule = &mut machine.schedule;
@@ -243,7 +248,7 @@ struct Event {
 }
 
 impl Event {
-    fn refuse_if_captured(&self, machine: &mut Machine) -> Result<(), Refusal> {
+    fn refuse_if_captured(&self, machine: &mut Machine) -> Outcome<()> {
         let what = "poll or wait on the host for a captured event";
         self.capture.map_or(Ok(()), |id| Err(machine.schedule.spoil(id, what)))
     }

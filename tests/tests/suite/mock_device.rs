@@ -118,6 +118,19 @@ fn it_refuses_what_cuda_refuses() {
 }
 
 #[test]
+fn an_injected_fault_fails_one_call_and_is_no_misuse() {
+    let gpu = mock::Device::new();
+    let allocate = || gpu.allocate(PAGE).map(drop).map_err(|error| error.kind());
+    gpu.inject(1, DeviceErrorKind::OutOfMemory);
+    gpu.inject(3, DeviceErrorKind::Lost);
+    assert_eq!([(); 3].map(|()| allocate()), [Ok(()), Err(DeviceErrorKind::OutOfMemory), Ok(())]);
+    assert_eq!((gpu.cancel_faults(), allocate(), gpu.usage().bytes), (1, Ok(()), 3 * PAGE));
+    gpu.inject(0, DeviceErrorKind::Lost);
+    assert_eq!([(); 2].map(|()| allocate()), [Err(DeviceErrorKind::Lost); 2]);
+    assert_eq!(gpu.check(), Ok(()));
+}
+
+#[test]
 fn a_query_during_a_capture_spoils_it() {
     let gpu = mock::Device::new();
     let stream = gpu.stream();
@@ -157,5 +170,6 @@ fn patterns_survive_unaligned_copies_and_a_panic_is_a_fault() {
     stream.launch("patterns", kernel).unwrap();
     assert_eq!(gpu.check(), Ok(()));
     stream.launch("broken", |_| panic!("on purpose")).unwrap();
-    assert!(violation(&gpu).contains("`broken`"));
+    let report = violation(&gpu);
+    assert!(report.contains("`broken`") && report.ends_with("panicked: on purpose"), "{report}");
 }
