@@ -34,13 +34,15 @@ pub(crate) enum Work {
 /// What was captured.
 #[derive(Default)]
 pub(crate) struct Recording {
+    /// The queue that began the capture, and alone may end it.
+    pub origin: usize,
     /// In the order of the calls, which is one that every edge allows.
     pub work: Vec<Work>,
     pub tokens: Vec<GraphToken>,
     pub invalid: bool,
     /// As a graph: its launches that have not finished, and one for its handle.
     pub holders: usize,
-    last_launch: Clock,
+    pub last_launch: Clock,
 }
 
 #[derive(Default)]

@@ -129,16 +129,25 @@ impl Stream {
             }
             schedule.captures_begun += 1;
             schedule.queues[queue].capture = Some(schedule.captures_begun);
-            schedule.recordings.insert(schedule.captures_begun, Recording::default());
+            let recording = Recording { origin: queue, ..Recording::default() };
+            schedule.recordings.insert(schedule.captures_begun, recording);
             Ok(())
         })
     }
 
-    /// Ends the capture, also for the streams that joined it by waiting for one of its events. The
-    /// graph runs their work in the order of the calls, so a race between branches goes unseen.
+    /// Ends the capture that this stream began, also for the streams that joined it by waiting for
+    /// one of its events. The graph runs their work in the order of the calls, so a race between
+    /// branches goes unseen.
     pub fn end_capture(&self) -> DeviceResult<Graph> {
         self.call("end_capture", |machine, queue| {
             let schedule = &mut machine.schedule;
+            if let Some(origin) = schedule.recording(queue).map(|r| r.origin)
+                && origin != queue
+            {
+                let why =
+                    format!("stream {queue} only joined the capture: end it on stream {origin}");
+                return Err(Refusal::Misuse(why));
+            }
             let id = schedule.queues[queue].capture;
             schedule.queues.iter_mut().filter(|q| q.capture == id).for_each(|q| q.capture = None);
             let ended = id.and_then(|id| schedule.recordings.remove_entry(&id));

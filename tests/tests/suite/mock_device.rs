@@ -154,6 +154,19 @@ fn a_graph_cannot_be_launched_into_a_capture_and_is_none_the_worse() {
 }
 
 #[test]
+fn only_the_stream_that_began_a_capture_ends_it() {
+    let gpu = mock::Device::new();
+    let (origin, branch) = (gpu.stream(), gpu.stream());
+    origin.begin_capture().unwrap();
+    branch.wait(&*origin.record().unwrap()).unwrap();
+    origin.wait(&*branch.record().unwrap()).unwrap();
+    assert!(branch.end_capture().is_err());
+    assert!(violation(&gpu).ends_with("stream 2 only joined the capture: end it on stream 1"));
+    origin.end_capture().unwrap();
+    assert_eq!(branch.capture(), Ok(None));
+}
+
+#[test]
 fn patterns_survive_unaligned_copies_and_a_panic_is_a_fault() {
     let gpu = mock::Device::new();
     let (addr, stream) = (gpu.allocate(PAGE).unwrap(), gpu.stream());
