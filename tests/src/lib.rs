@@ -9,7 +9,8 @@
 //! That makes a module `my_backend` of `#[test]` functions. Attributes before the name, such as
 //! `#[ignore = "needs a GPU"]`, go on each test. A group fails on a device that lacks its capability.
 //!
-//! Cases that use a runtime run for every allocator kind, with and without guards and poison.
+//! Most cases that use a runtime run for every allocator kind, with and without guards and poison.
+//! None reads the variable `TIGHTFIT`.
 //!
 //! The device must be `Clone`, with clones being the same device. Each test opens its own, and uses
 //! at most 256 granules and 512 MiB of it.
@@ -25,7 +26,7 @@ pub mod virtual_memory;
 /// Declares the suite's tests for one backend. See the [crate's documentation](crate).
 #[macro_export]
 macro_rules! suite {
-    ($(#[$attribute:meta])* $name:ident, [$($group:ident),+], $device:expr) => {
+    ($(#[$attribute:meta])* $name:ident, [$($group:ident),+ $(,)?], $device:expr $(,)?) => {
         $crate::suite!(@module [$(#[$attribute])*] $name [$($group)+] $device);
     };
     (@module $attributes:tt $name:ident [$($group:ident)+] $device:expr) => {
@@ -70,5 +71,12 @@ macro_rules! suite {
         fn $test() {
             $crate::$group::$test($device);
         }
+    };
+    (@$unknown:ident $attributes:tt $device:expr) => {
+        ::core::compile_error!(::core::concat!(
+            "there is no group `",
+            ::core::stringify!($unknown),
+            "`: use memory, streams or virtual_memory"
+        ));
     };
 }

@@ -1,7 +1,9 @@
 //! What `DeviceMemory` alone must give.
 
+use std::time::{Duration, Instant};
+
 use tightfit_core::backend::DeviceMemory;
-use tightfit_core::{AllocatorKind, DeviceErrorKind, Error, OutOfMemoryKind};
+use tightfit_core::{AllocatorKind, Buffer, DeviceErrorKind, Error, OutOfMemoryKind};
 
 use crate::support::{in_every_mode, random_bytes, read};
 
@@ -50,16 +52,19 @@ pub fn live_blocks_never_overlap(device: impl DeviceMemory + Clone) {
     in_every_mode(&device, |builder, _| {
         let stream = builder.build().unwrap().stream().unwrap();
         let (mut rng, mut live) = (fastrand::Rng::with_seed(1), Vec::new());
+        let retire = |(buffer, byte): (Buffer<u8>, u8)| {
+            assert!(stream.download(&buffer).unwrap() == vec![byte; buffer.len()]);
+        };
         for byte in 0..=255 {
             let most = (3 * device.info().granularity as usize) >> rng.u32(..8);
             let mut buffer = stream.uninit::<u8>(rng.usize(1..=most)).unwrap();
             stream.fill_bytes(&mut buffer, byte).unwrap();
             live.push((buffer, byte));
             if live.len() > 16 {
-                let (buffer, byte) = live.swap_remove(rng.usize(..16));
-                assert!(stream.download(&buffer).unwrap() == vec![byte; buffer.len()]);
+                retire(live.swap_remove(rng.usize(..16)));
             }
         }
+        live.into_iter().for_each(retire);
     });
 }
 
@@ -147,8 +152,11 @@ pub fn all_memory_returns_to_the_device(device: impl DeviceMemory + Clone) {
         stream.allocate(size).unwrap();
         drop((stream, runtime));
         // What must wait for the device is given back on a thread.
-        let pause = || std::thread::sleep(std::time::Duration::from_millis(1));
-        assert!((0..20_000).any(|_| held() == (0, 0) || (pause(), false).1));
+        let deadline = Instant::now() + Duration::from_secs(20);
+        while held() != (0, 0) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        assert_eq!(held(), (0, 0), "bytes and addresses outlive the runtime");
     });
 }
 

@@ -2,9 +2,9 @@
 //! ignored the order would be caught out.
 
 use tightfit_core::backend::{DeviceMemory, DeviceStream};
-use tightfit_core::{Buffer, Stream, mib};
+use tightfit_core::{Buffer, RuntimeBuilder, Stream, mib};
 
-use crate::support::{in_every_mode, random_bytes, read};
+use crate::support::{builder_on, in_every_mode, random_bytes, read};
 
 const SIZE: u64 = mib(32);
 const ROUNDS: u8 = 200;
@@ -52,7 +52,7 @@ fn keep_busy(stream: &Stream, buffer: &mut Buffer<u8>) {
     (0..=ROUNDS).for_each(|byte| stream.fill_bytes(buffer, byte).unwrap());
 }
 
-fn two_streams(builder: tightfit_core::RuntimeBuilder) -> [Stream; 2] {
+fn two_streams(builder: RuntimeBuilder) -> [Stream; 2] {
     let runtime = builder.build().unwrap();
     let [a, b] = [(); 2].map(|()| runtime.stream().unwrap());
     assert!(a != b, "the device has no streams");
@@ -88,7 +88,7 @@ pub fn a_freed_block_is_not_reused_under_a_reader(device: impl DeviceMemory + Cl
 }
 
 pub fn host_copies_run_in_stream_order(device: impl DeviceMemory + Clone) {
-    let runtime = tightfit_core::Runtime::builder(device.clone()).build().unwrap();
+    let runtime = builder_on(&device).build().unwrap();
     let (stream, pools) = (runtime.stream().unwrap(), runtime.host_pools());
     assert_eq!(pools.pinned(None).is_pinned(), device.pinned_memory().is_some());
     for pool in [pools.pinned(None), pools.plain(None)] {

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use tightfit_core::backend::DeviceMemory;
 use tightfit_core::{AllocatorKind, Runtime, RuntimeBuilder, mib};
 
+/// Printed before each run, so that a failure shows which one it was.
 #[derive(Clone, Copy, Debug)]
 pub struct Mode {
     pub kind: AllocatorKind,
@@ -20,6 +21,11 @@ impl Mode {
     }
 }
 
+/// The cases assert exact figures, which the settings of whoever runs them must not change.
+pub fn builder_on(device: &(impl DeviceMemory + Clone)) -> RuntimeBuilder {
+    Runtime::builder(device.clone()).ignore_environment()
+}
+
 /// Runs `case` for every kind of allocator that the device can have, with and without each debug
 /// layer. None may lead to a report.
 pub fn in_every_mode(device: &(impl DeviceMemory + Clone), case: impl Fn(RuntimeBuilder, Mode)) {
@@ -33,8 +39,7 @@ pub fn in_every_mode(device: &(impl DeviceMemory + Clone), case: impl Fn(Runtime
             println!("{mode:?}");
             let reports = Arc::new(Mutex::new(Vec::new()));
             let sink = reports.clone();
-            let builder = Runtime::builder(device.clone())
-                .ignore_environment()
+            let builder = builder_on(device)
                 .allocator(kind)
                 .virtual_memory(mode.is_paged)
                 .guard(guard)

@@ -1,9 +1,9 @@
 //! What virtual memory must give.
 
+use tightfit_core::Slack;
 use tightfit_core::backend::DeviceMemory;
-use tightfit_core::{Runtime, Slack};
 
-use crate::support::{random_bytes, read};
+use crate::support::{builder_on, random_bytes, read};
 
 pub fn a_page_is_the_same_at_every_address(device: impl DeviceMemory) {
     let vm = device.virtual_memory().expect("the device has no virtual memory");
@@ -28,7 +28,7 @@ pub fn a_page_is_the_same_at_every_address(device: impl DeviceMemory) {
 
 pub fn free_pages_move_and_live_data_stays(device: impl DeviceMemory + Clone) {
     let granule = device.info().granularity;
-    let builder = Runtime::builder(device.clone()).page_size(granule).slack(Slack::Bytes(0));
+    let builder = builder_on(&device).page_size(granule).slack(Slack::Bytes(0));
     let runtime = builder.build().unwrap();
     let stream = runtime.stream().unwrap();
     // Sizes that are not whole pages, so that moved blocks share pages with live ones.
