@@ -265,15 +265,6 @@ fn guards_work_without_streams_and_take_sites_from_a_hook() {
 }
 
 #[test]
-fn random_masks_agree_with_the_model() {
-    for seed in 0..300 {
-        let mut program = [0; 200];
-        fastrand::Rng::with_seed(seed).fill(&mut program);
-        crate::masks_model::run(&program);
-    }
-}
-
-#[test]
 fn a_free_does_not_wait_for_host_memory_either() {
     let (gpu, host) = (mock::Device::new(), tightfit::HostPools::builder().limit(mib(1)));
     let (runtime, stream, reports) = start(gpu.builder().guard(true).host_settings(host));

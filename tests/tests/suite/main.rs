@@ -6,16 +6,11 @@ mod cudarc_interop;
 mod debugging;
 mod explain;
 mod faults;
-#[path = "../../model/feeds.rs"]
-mod feeds_model;
 mod graphs;
 mod host_pools;
 mod kinds;
-#[path = "../../model/masks.rs"]
-mod masks_model;
 mod mock_device;
-#[path = "../../model/pool.rs"]
-mod model;
+mod models;
 mod policy;
 mod pressure;
 mod process;
@@ -48,24 +43,3 @@ suite!(
     [memory, streams, virtual_memory],
     cuda::Device::new(0).unwrap()
 );
-
-#[test]
-fn random_programs_agree_with_the_model() {
-    for seed in 0..2000 {
-        let mut program = [0; 1200];
-        fastrand::Rng::with_seed(seed).fill(&mut program);
-        assert!(std::panic::catch_unwind(|| model::run(&program)).is_ok(), "seed {seed}");
-    }
-}
-
-#[test]
-fn random_transfers_and_queues_agree_with_the_model() {
-    for seed in 0..1000 {
-        let mut program = [0; 600];
-        fastrand::Rng::with_seed(seed).fill(&mut program);
-        assert!(
-            std::panic::catch_unwind(|| feeds_model::run(&program, true)).is_ok(),
-            "seed {seed}"
-        );
-    }
-}
