@@ -1,17 +1,13 @@
 //! Buffers in cudarc's launches, copies and cuBLAS, on the program's own context and streams.
 
 use cudarc::cublas::{CudaBlas, Gemm, GemmConfig, sys::cublasOperation_t::CUBLAS_OP_N};
-use cudarc::driver::{CudaContext, LaunchConfig, PushKernelArg, result, sys};
+use cudarc::driver::{CudaContext, PushKernelArg, result, sys};
 use tightfit::{Error, Runtime, cuda, mock};
 
-use crate::rig::{Cuda, Rig};
+use crate::rig::{Cuda, Rig, one_block};
 
 fn twice(gpu: &Cuda, stream: &cuda::Stream, to: &mut cuda::Buffer<f32>, from: &cuda::Buffer<f32>) {
-    let config = LaunchConfig {
-        grid_dim: (1, 1, 1),
-        block_dim: (to.len() as u32, 1, 1),
-        shared_mem_bytes: 0,
-    };
+    let config = one_block(to.len() as u32);
     let kernel = gpu.kernel("twice");
     let mut launch = stream.cuda().launch_builder(&kernel);
     launch.arg(to.on_mut(stream).unwrap()).arg(from.on(stream).unwrap());
@@ -184,9 +180,8 @@ fn views_reach_only_their_part() {
         (x.view(2..).unwrap(), y.view_mut(1..=2).unwrap(), gpu.kernel("twice"));
     let mut launch = b.cuda().launch_builder(&kernel);
     launch.arg(to.on_mut(&b).unwrap()).arg(from.on(&b).unwrap());
-    let two = LaunchConfig { grid_dim: (1, 1, 1), block_dim: (2, 1, 1), shared_mem_bytes: 0 };
     // SAFETY: both views have an element for every thread.
-    unsafe { launch.launch(two) }.unwrap();
+    unsafe { launch.launch(one_block(2)) }.unwrap();
     drop(launch);
     a.cuda().memcpy_dtod(&x.view(..1).unwrap(), &mut y.view_mut(4..).unwrap()).unwrap();
     assert_eq!(b.download(&y).unwrap(), [0.0, 6.0, 8.0, 0.0, 1.0]);

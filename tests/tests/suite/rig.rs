@@ -65,6 +65,7 @@ pub fn queue(stream: &Stream) -> &mock::Stream {
     stream.backend().unwrap()
 }
 
+#[track_caller]
 pub fn out_of_memory<T: std::fmt::Debug>(result: tightfit::Result<T>) -> OutOfMemory {
     match result {
         Err(Error::OutOfMemory(report)) => *report,
@@ -94,9 +95,15 @@ impl Reports {
 }
 
 /// Waits for something that another thread, ours or the driver's, is about to do.
+#[track_caller]
 pub fn eventually(mut holds: impl FnMut() -> bool) {
-    let pause = || std::thread::sleep(std::time::Duration::from_millis(5));
-    assert!((0..4000).any(|_| holds() || (pause(), false).1), "it never happened");
+    for _ in 0..4000 {
+        if holds() {
+            return;
+        }
+        std::thread::sleep(std::time::Duration::from_millis(5));
+    }
+    panic!("it did not happen within 20 seconds");
 }
 
 impl Rig for mock::Device {
@@ -151,11 +158,14 @@ impl Cuda {
 
     fn launch(&self, stream: &Stream, name: &str, threads: u32, [a, b]: [u64; 2]) {
         let (stream, kernel) = (cuda_stream(stream), self.kernel(name));
-        let block =
-            LaunchConfig { grid_dim: (1, 1, 1), block_dim: (threads, 1, 1), shared_mem_bytes: 0 };
         // SAFETY: the kernel takes two 64-bit values. Tests aim it at their own runtime's memory.
-        unsafe { stream.launch_builder(&kernel).arg(&a).arg(&b).launch(block) }.unwrap();
+        unsafe { stream.launch_builder(&kernel).arg(&a).arg(&b).launch(one_block(threads)) }
+            .unwrap();
     }
+}
+
+pub fn one_block(threads: u32) -> LaunchConfig {
+    LaunchConfig { grid_dim: (1, 1, 1), block_dim: (threads, 1, 1), shared_mem_bytes: 0 }
 }
 
 pub fn cuda_stream(stream: &Stream) -> Arc<cudarc::driver::CudaStream> {

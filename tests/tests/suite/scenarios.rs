@@ -86,10 +86,9 @@ fn a_full_pool_serves_from_a_held_streams_free(rig: &dyn Rig) {
                 std::thread::sleep(Duration::from_millis(50));
                 drop(hold);
             });
-            let (fresh, mut end) = (a.zeros::<u8>(mib(256) as usize).unwrap(), [1]);
+            let fresh = a.zeros::<u8>(mib(256) as usize).unwrap();
             b.synchronize().unwrap();
-            end.copy_from_slice(&a.download(&fresh).unwrap()[fresh.len() - 1..]);
-            assert_eq!(end, [0]);
+            assert_eq!(a.download(&fresh).unwrap().last(), Some(&0));
         });
     });
 }

@@ -176,6 +176,7 @@ fn soak(
         &tally.items_checked,
         &tally.out_of_memory,
         &tally.trims_of_moved_pages,
+        &tally.graph_launches,
     ];
     assert!(counts.iter().all(|count| count.load(Relaxed) > 0));
     assert!(runtime.audit().is_ok() && runtime.device_usage().unwrap().peak_bytes <= limit);

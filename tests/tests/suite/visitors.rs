@@ -9,7 +9,7 @@ use crate::rig::{Rig, eventually, on_both};
 
 on_both!(a_late_visitor_hears_of_every_region_once, pointers_are_described);
 
-/// What a NIC would have registered, and each call that made no sense.
+/// What a NIC would have registered, and how many calls made no sense.
 #[derive(Clone, Default)]
 pub struct Nic(Arc<Mutex<(BTreeMap<u64, Region>, u32)>>);
 
@@ -34,8 +34,9 @@ impl RegionVisitor for Nic {
 }
 
 fn a_late_visitor_hears_of_every_region_once(rig: &dyn Rig) {
-    let plain = AllocatorKind::ALL[..3].iter().map(|kind| rig.builder().allocator(*kind));
-    for builder in plain.chain([rig.builder().virtual_memory(false)]) {
+    let kinds = AllocatorKind::ALL.iter().filter(|kind| **kind != AllocatorKind::CudaMallocAsync);
+    let builders = kinds.map(|kind| rig.builder().allocator(*kind));
+    for builder in builders.chain([rig.builder().virtual_memory(false)]) {
         let (runtime, nic) = (builder.build().unwrap(), Nic::default());
         let stream = runtime.stream().unwrap();
         let early = stream.zeros::<u8>(70 << 20).unwrap();
