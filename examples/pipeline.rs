@@ -7,7 +7,7 @@
 
 use cudarc::driver::{LaunchConfig, PushKernelArg};
 use cudarc::nvrtc::Ptx;
-use tightfit::{DeviceValue, Error, Runtime, Shape, Stream, Value, cuda, mock};
+use tightfit::{DeviceValue, Error, Infeed, Outfeed, Runtime, Shape, Stream, Value, cuda, mock};
 
 const BATCHES: u32 = 100;
 const LEN: u32 = 1 << 18;
@@ -16,10 +16,10 @@ type Failure = Box<dyn std::error::Error + Send + Sync>;
 /// Queues `output[i] = 3 * input[i] + 1` on a stream, given the two addresses.
 type Kernel = Box<dyn Fn(&Stream, u64, u64) -> Result<(), Failure>>;
 
-fn load(runtime: &Runtime) -> Result<(), Failure> {
-    let (infeed, shape) = (runtime.infeed()?, Shape::of::<u32>(&[LEN as usize])?.into());
-    // However this thread ends, the next one hears of it.
+fn load(infeed: &Infeed) -> Result<(), Failure> {
+    // It comes before all that can fail, so however this thread ends, the next one hears of it.
     let _closer = infeed.close_on_drop();
+    let shape = Shape::of::<u32>(&[LEN as usize])?.into();
     for batch in 0..BATCHES {
         let mut slot = infeed.reserve(&shape).wait()?;
         for array in slot.arrays_mut() {
@@ -31,29 +31,31 @@ fn load(runtime: &Runtime) -> Result<(), Failure> {
 }
 
 /// Only queues work. This thread never waits for a batch to arrive, or for its kernel.
-fn compute(runtime: &Runtime, kernel: &Kernel) -> Result<(), Failure> {
-    let (stream, infeed, outfeed) =
-        (runtime.compute_stream()?, runtime.infeed()?, runtime.outfeed()?);
+fn compute(
+    stream: &Stream,
+    infeed: &Infeed,
+    outfeed: &Outfeed,
+    kernel: &Kernel,
+) -> Result<(), Failure> {
     let _closers = (infeed.close_on_drop(), outfeed.close_on_drop());
     loop {
-        let inputs: DeviceValue = match infeed.pop(&stream).wait() {
+        let inputs: DeviceValue = match infeed.pop(stream).wait() {
             Err(Error::Closed) => return Ok(()),
             other => other?,
         };
         let mut outputs = stream.uninit_value(&inputs)?;
         for (output, input) in outputs.arrays_mut().zip(inputs.arrays()) {
             kernel(
-                &stream,
-                output.address_for_write(&stream)?,
-                input.bytes().address_for_read(&stream)?,
+                stream,
+                output.address_for_write(stream)?,
+                input.bytes().address_for_read(stream)?,
             )?;
         }
         outfeed.push(&outputs).wait()?;
     }
 }
 
-fn check(runtime: &Runtime) -> Result<(), Failure> {
-    let outfeed = runtime.outfeed()?;
+fn check(outfeed: &Outfeed) -> Result<(), Failure> {
     let _closer = outfeed.close_on_drop();
     for batch in 0..BATCHES {
         let Value::Array(result) = outfeed.pop().wait()? else { return Err("not an array".into()) };
@@ -117,11 +119,22 @@ fn main() -> Result<(), Failure> {
         Some("cuda") => on_cuda()?,
         Some(other) => return Err(format!("unknown device {other:?}: use mock or cuda").into()),
     };
-    std::thread::scope(|scope| {
-        let threads = [scope.spawn(|| load(&runtime)), scope.spawn(|| check(&runtime))];
-        compute(&runtime, &kernel)?;
-        threads.into_iter().try_for_each(|thread| thread.join().map_err(|_| "a thread panicked")?)
-    })?;
+    let (stream, infeed, outfeed) =
+        (runtime.compute_stream()?, runtime.infeed()?, runtime.outfeed()?);
+    let outcomes = std::thread::scope(|scope| {
+        let threads = [scope.spawn(|| load(&infeed)), scope.spawn(|| check(&outfeed))];
+        let computed = compute(&stream, &infeed, &outfeed, &kernel);
+        let [loaded, checked] = threads.map(|thread| thread.join().map_err(|_| "it panicked")?);
+        [("load", loaded), ("compute", computed), ("check", checked)]
+    });
+    // A stage that fails closes its queues, and the others fail on that. So any may hold the cause.
+    let failures: Vec<String> = outcomes
+        .into_iter()
+        .filter_map(|(stage, outcome)| Some(format!("{stage}: {}", outcome.err()?)))
+        .collect();
+    if !failures.is_empty() {
+        return Err(failures.join("; ").into());
+    }
     println!(
         "{BATCHES} batches on {}, every result correct\n{}",
         runtime.device_info().name,
