@@ -6,7 +6,9 @@ import gc
 import itertools
 import os
 import signal
+import sys
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -57,10 +59,8 @@ def test_a_batch_keeps_its_structure():
     assert list(got) == ["x", "pair", "names"] and got["names"] == ["a", 1]
     assert got["x"][0] == 2 and type(got["x"][1]) is tuple
     assert on_host(got["x"][1][0]).tolist() == [[1, 0], [0, 1]]
-    assert type(got["pair"].left) is collections.OrderedDict and list(got["pair"].left) == [
-        "z",
-        "a",
-    ]
+    assert type(got["pair"].left) is collections.OrderedDict
+    assert list(got["pair"].left) == ["z", "a"]
     assert on_host(got["pair"].right["ids"]).tolist() == [0, 1, 2]
     assert type(encoding["ids"]) is np.ndarray and type(ordered["z"]) is np.ndarray
 
@@ -99,6 +99,70 @@ def test_cpu_tensors_arrive():
     for odd in [grid.to_sparse(), grid.to("meta")]:
         with pytest.raises(TypeError, match="prefetch takes"):
             next(tightfit.prefetch([odd]))
+
+
+@pytest.mark.parametrize("how", ["set_", "data"])
+def test_a_real_tensor_keeps_its_old_storage_until_it_is_copied(how):
+    torch = pytest.importorskip("torch")
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    tensor, new = torch.ones(8), torch.zeros(16)
+    old = StorageWeakRef(tensor.untyped_storage())
+
+    class Swapper(dict):
+        def items(self):
+            tensor.set_(new) if how == "set_" else setattr(tensor, "data", new)
+            assert not old.expired()
+            return super().items()
+
+    ((got, _),) = tightfit.prefetch([(tensor, Swapper())])
+    assert (on_host(got).tolist(), tensor.tolist()) == ([1] * 8, [0] * 16)
+
+
+class Storage:
+    """Bytes that are overwritten when their last owner goes, as freed memory may be."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def __del__(self):
+        self.values[:] = 0xEE
+
+
+class Tensor:
+    """What `prefetch` asks of a tensor. `on_use` runs before each answer, as another thread may."""
+
+    def __init__(self, storage, on_use=lambda: None):
+        self.storage, self.on_use = storage, on_use
+
+    def __getattr__(self, name):
+        self.on_use()
+        storage, values = self.storage, self.storage.values
+        methods = {"data_ptr": values.ctypes.data, "numel": values.size, "is_contiguous": True}
+        methods |= {"is_conj": False, "is_neg": False}
+        methods |= {"detach": Tensor(storage), "untyped_storage": storage}
+        if name in methods:
+            answer = methods[name]
+            return lambda: answer
+        plain = {"is_cpu": True, "layout": "strided", "is_quantized": False, "is_nested": False}
+        return plain[name] if name in plain else getattr(values, name)
+
+
+@pytest.mark.parametrize("uses_before", range(20))
+def test_a_tensor_whose_storage_is_swapped_arrives_whole(monkeypatch, uses_before):
+    torch = types.SimpleNamespace(Tensor=Tensor, strided="strided")
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    old, new, uses = np.full(8, 1, np.uint8), np.full(16, 2, np.uint8), itertools.count()
+
+    def swap():
+        if first.storage.values is old:
+            first.storage = Storage(new)
+
+    first = Tensor(Storage(old), lambda: next(uses) == uses_before and swap())
+    # At the latest, the swap comes when the first is taken apart but its bytes are not yet copied.
+    second = Tensor(Storage(np.zeros(1, np.uint8)), swap)
+    ((got, _),) = tightfit.prefetch([(first, second)])
+    assert on_host(got).tolist() in ([1] * 8, [2] * 16) and (old == 0xEE).all()
 
 
 def test_sizes_may_vary_and_the_source_may_reuse_its_array():

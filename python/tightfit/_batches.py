@@ -24,6 +24,7 @@ def rebuild(node: object, convert: Callable[[Any], object]) -> object:
         items = [rebuild(item, convert) for item in node]
         make: Callable[..., object] = type(node)
         return make(*items) if hasattr(node, "_fields") else make(items)
+    # The first test only saves the time of the second, which goes through an abstract class.
     if not hasattr(node, "keys") or not isinstance(node, Mapping):
         return convert(node)
     values = {key: rebuild(value, convert) for key, value in node.items()}
@@ -65,8 +66,9 @@ class Splitter:
                 leaf = leaf.astype(leaf.dtype.newbyteorder("="), order="C")
             content = leaf
         elif issubclass(kind, getattr(torch, "Tensor", ())):
-            dtype, leaf = self._dtype(leaf.dtype), _dense(leaf, torch)
-            content = (leaf.data_ptr(), leaf.nbytes, leaf.untyped_storage())
+            leaf = _dense(leaf, torch)
+            dtype = self._dtype(leaf.dtype)
+            content = (leaf.data_ptr(), leaf.nbytes, leaf)
         elif isinstance(leaf, (*_PLAIN, getattr(numpy, "generic", ()))):
             return leaf
         else:
@@ -89,12 +91,22 @@ class Splitter:
 
 
 def _dense(tensor: Any, torch: Any) -> Any:  # noqa: ANN401
-    """The tensor with its values in row-major order at its address."""
+    """A tensor that nobody else holds, with the values in row-major order at its address."""
+    # Another thread may give the original a new storage at any moment, as `set_` does. The alias
+    # keeps the old one, and the address, size and shape that go with it. It is no help against
+    # `resize_` or `share_memory_`, which move the bytes of the storage itself.
+    tensor = tensor.detach()
     if not tensor.is_cpu:
-        raise TypeError(f"prefetch takes tensors on the CPU, and this one is on {tensor.device}")
+        raise TypeError(
+            f"prefetch takes tensors on the CPU, and this one is on {tensor.device}: "
+            "leave it out of the batch, or call its cpu()"
+        )
     is_special = tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested
     if is_special or (tensor.data_ptr() == 0 and tensor.numel() > 0):
-        raise TypeError("prefetch takes only dense tensors that hold their own values")
+        raise TypeError(
+            "prefetch takes only dense tensors that hold their own values: "
+            "convert a sparse, quantized or nested one first, or pass its parts"
+        )
     if tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
-        return tensor.detach().resolve_conj().resolve_neg().contiguous()
+        return tensor.resolve_conj().resolve_neg().contiguous()
     return tensor
