@@ -1,7 +1,9 @@
 """Importing, installing, building and `python -m tightfit`, with neither a GPU nor PyTorch."""
 
 import concurrent.futures
+import gc
 import os
+import pickle
 import sys
 import types
 
@@ -121,12 +123,48 @@ def test_a_missing_compiler_or_cache_is_named_and_a_cached_build_needs_neither(
         build(workshop)
 
 
+class CuPyOutOfMemoryError(MemoryError):
+    """As CuPy's, it is made from figures and pickled as them."""
+
+    def __init__(self, size, total):
+        super().__init__(f"{size} bytes, with {total} so far")
+        self.figures = (size, total)
+
+    def __reduce__(self):
+        return type(self), self.figures
+
+
+@pytest.mark.process(TIGHTFIT="backend=mock,limit=8MiB")
+def test_cupy_collects_cycles_before_it_raises_its_own_error(monkeypatch):
+    allocators, names = [], types.SimpleNamespace
+    cuda = names(
+        runtime=names(is_hip=False, getDevice=lambda: 0),
+        memory=names(OutOfMemoryError=CuPyOutOfMemoryError),
+        get_current_stream=lambda device: names(ptr=0),
+        UnownedMemory=lambda address, size, owner, device: owner,
+        MemoryPointer=lambda memory, offset: memory,
+        set_allocator=allocators.append,
+        set_pinned_memory_allocator=allocators.append,
+    )
+    monkeypatch.setitem(sys.modules, "cupy", names(cuda=cuda))
+    monkeypatch.setattr(_native, "uses_mock", lambda: False)
+    tightfit.cupy.install()
+    allocate, size = allocators[0], 6 << 20
+    gc.disable()
+    cycle = [allocate(size)]
+    cycle.append(cycle)
+    del cycle
+    _held = allocate(size)
+    with pytest.raises(CuPyOutOfMemoryError, match="the pool is full") as caught:
+        allocate(size)
+    assert pickle.loads(pickle.dumps(caught.value)).figures == (size, size)
+
+
 CUPY = """if True:
     import os, types
     setting, installed = os.environ.get("SET_BY_SCRIPT"), []
     cuda = types.SimpleNamespace(
         runtime=types.SimpleNamespace(is_hip=False),
-        memory=types.SimpleNamespace(OutOfMemoryError=MemoryError),
         set_allocator=installed.append,
         set_pinned_memory_allocator=installed.append,
     )

@@ -26,12 +26,11 @@ def install() -> None:
     if cuda.runtime.is_hip:
         raise Error("tightfit needs CuPy for CUDA, and this one is for ROCm")
 
-    class Exhausted(cuda.memory.OutOfMemoryError):  # type: ignore[misc,name-defined]
-        """CuPy's error, with tightfit's explanation."""
-
-        def __init__(self, size: int, in_use: int, why: str) -> None:
-            super().__init__(size, in_use)
-            self.args = (why,)
+    def out_of_memory(device: int, size: int, why: str) -> MemoryError:
+        # CuPy's own class and no subclass, so that a worker process can pickle it for its parent.
+        error: MemoryError = cuda.memory.OutOfMemoryError(size, _native.stats(device)["in_use"])
+        error.args = (why,)
+        return error
 
     def allocate(size: int) -> object:
         device = cuda.runtime.getDevice()
@@ -39,7 +38,7 @@ def install() -> None:
         try:
             memory = _allocate(device, size, stream.ptr, stream)
         except OutOfMemoryError as error:
-            raise Exhausted(size, _native.stats(device)["in_use"], str(error)) from None
+            raise out_of_memory(device, size, str(error)) from None
         return cuda.MemoryPointer(cuda.UnownedMemory(memory.address, size, memory, device), 0)
 
     def allocate_pinned(size: int) -> object:
