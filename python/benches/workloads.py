@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 OURS, DEFAULT, EXPANDABLE = "tightfit", "PyTorch", "PyTorch expandable"
 SETTINGS = {OURS: "", DEFAULT: "", EXPANDABLE: "expandable_segments:True"}
+# The keys of `jobs.JOBS`. Importing that would load PyTorch and the models' libraries here too.
 JOBS = [
     "convnext-prefetch",
     "gnn-sampled",

@@ -117,7 +117,8 @@ pub(crate) fn capsule(
         step.checked_mul(*length).filter(|_| *length >= 0)
     });
     if count.and_then(|count| count.checked_mul(i64::from(bits / 8))) != Some(size as i64) {
-        return Err(PyBufferError::new_err("the shape does not match the array's bytes"));
+        let why = format!("the shape {axes:?} of {bits}-bit elements does not take {size} bytes");
+        return Err(PyBufferError::new_err(why));
     }
     axes.append(&mut strides);
     let tensor = Tensor {

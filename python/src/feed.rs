@@ -36,8 +36,8 @@ impl Feed {
     fn new(py: Python<'_>, device: i32, depth: usize, copies_out: bool) -> PyResult<Self> {
         let make = || {
             let gpu = Gpu::open(device)?;
-            let make = if copies_out { Infeed::for_copying_out } else { Infeed::new };
-            let infeed = make(&gpu.runtime)?;
+            let new_infeed = if copies_out { Infeed::for_copying_out } else { Infeed::new };
+            let infeed = new_infeed(&gpu.runtime)?;
             // A batch is still in the infeed for a moment after its label has left.
             infeed.set_bounds(depth.saturating_add(1), u64::MAX)?;
             let queue = Relay::new(Queue { labels: VecDeque::new(), is_closed: false });

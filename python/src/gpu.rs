@@ -63,7 +63,9 @@ impl Gpu {
     #[cold]
     fn first_use(ordinal: i32) -> Result<&'static Self> {
         let Some(index) = usize::try_from(ordinal).ok().filter(|index| *index < OPEN.len()) else {
-            return refuse(format!("there is no GPU {ordinal}"));
+            return refuse(format!(
+                "there is no GPU {ordinal}: pass a CUDA ordinal, counted from 0"
+            ));
         };
         let runtime = runtime_of(index)?;
         let backend = match (runtime.backend::<cuda::Device>(), runtime.backend::<mock::Device>()) {

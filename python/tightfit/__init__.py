@@ -28,7 +28,11 @@ _sites.register()
 
 
 def stats(device: int = 0) -> dict[str, int]:
-    """The figures of a GPU's pool, over all the libraries that use it. Sizes are bytes."""
+    """The figures of a GPU's pool, over all the libraries that use it.
+
+    `requested`, `in_use`, `pending` and `reserved` are bytes, and all but `pending` also have a
+    `peak_`. `allocations` and `live_allocations` are counts. The call starts CUDA, if nothing has.
+    """
     return _native.stats(device)
 
 
@@ -38,5 +42,9 @@ def trim() -> int:
 
 
 def check() -> None:
-    """Wait for the GPUs, and raise `Error` if live memory has a damaged guard, or none."""
+    """Wait for the GPUs that are in use, and check the guards of their live memory.
+
+    Raises:
+        tightfit.Error: If a guard is damaged, or `TIGHTFIT=guard` is not set.
+    """
     _native.check()

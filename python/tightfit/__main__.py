@@ -27,6 +27,7 @@ def main(arguments: list[str]) -> int:
     try:
         if not is_module and not os.path.exists(program[0]):
             raise Error(f"there is no script {program[0]!r}")
+        # Only to read TIGHTFIT, so that a bad setting fails before the program starts.
         _native.uses_mock()
     except Error as error:
         print(f"tightfit: {error}", file=sys.stderr)

@@ -56,10 +56,13 @@ class DeviceArray:
         if dl_device == _HOST and copy is not False:
             return self._memory.download(layout)
         if copy or dl_device not in (None, self.__dlpack_device__()):
-            raise BufferError("a DeviceArray can be shared on its own GPU, or copied to the host")
+            raise BufferError(
+                "a DeviceArray can be shared on its own GPU, or copied to the host, "
+                f"and the request was for dl_device={dl_device}, copy={copy}"
+            )
         handle = 1 if stream is None else operator.index(stream)
         if handle < -1:
-            raise ValueError(f"{handle} is not a CUDA stream")
+            raise ValueError(f"{handle} is not a CUDA stream: pass a handle, None, or -1")
         return self._memory.lend(layout, None if handle == -1 else handle)
 
     def __repr__(self) -> str:

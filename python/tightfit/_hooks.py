@@ -19,7 +19,7 @@ _INSTALLERS = {"torch": torch.install, "cupy": cupy.install}
 
 
 def activate() -> None:
-    """Do so in this process, and in those that `multiprocessing` starts from it."""
+    """Watch the imports of this process, and of those that `multiprocessing` starts from it."""
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return
     for name in _INSTALLERS:
