@@ -209,7 +209,7 @@ def compare(bench: Bench, traces: list[Trace]) -> None:
     for trace in traces:
         ours, mock = results[trace.name][OURS], bench.replay(trace, device="mock") or {}
         details[trace.name] = {
-            "driver calls in all warm passes": ours["warm_driver_calls"],
+            "driver calls in all warm passes": ours["warm_backend_calls"],
             "mean warm ns per operation": ours["warm_mean_ns_per_op"],
             "mock's peak less CUDA's": mock["peak_reserved_bytes"] - ours["peak_reserved_bytes"],
         }

@@ -27,7 +27,7 @@ pub struct Report {
     warm_ns_per_op: Option<f64>,
     warm_mean_ns_per_op: Option<f64>,
     /// In all warm passes together.
-    warm_driver_calls: Option<u64>,
+    warm_backend_calls: Option<u64>,
     verified: bool,
 }
 
@@ -58,7 +58,7 @@ impl Report {
             first_pass_ms: passes.first().map_or(0.0, |pass| pass.time.as_secs_f64() * 1e3),
             warm_ns_per_op: times.get(times.len() / 2).copied(),
             warm_mean_ns_per_op: warm.map(|warm| times.iter().sum::<f64>() / warm.len() as f64),
-            warm_driver_calls: warm.map(|warm| warm.iter().map(|pass| pass.backend_calls).sum()),
+            warm_backend_calls: warm.map(|warm| warm.iter().map(|pass| pass.backend_calls).sum()),
             verified: replay.verifier.is_some(),
         }
     }
@@ -89,8 +89,8 @@ impl fmt::Display for Report {
             write!(f, " ({:.3} times requested)", reserved as f64 / requested as f64)?;
         }
         write!(f, "\nfirst pass      {:.1} ms", self.first_pass_ms)?;
-        if let Some((ns, calls)) = self.warm_ns_per_op.zip(self.warm_driver_calls) {
-            write!(f, "\nwarm passes     {ns:.1} ns an operation, {calls} driver calls in all")?;
+        if let Some((ns, calls)) = self.warm_ns_per_op.zip(self.warm_backend_calls) {
+            write!(f, "\nwarm passes     {ns:.1} ns an operation, {calls} backend calls in all")?;
         }
         if self.verified {
             write!(f, "\nverified        every block kept its contents")?;

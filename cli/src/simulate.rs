@@ -37,7 +37,7 @@ pub struct Simulation<'a> {
 
 pub struct Outcome {
     pub peak_reserved: u64,
-    pub driver_calls: u64,
+    pub backend_calls: u64,
     pub stuck: Option<Stuck>,
 }
 
@@ -68,7 +68,7 @@ impl<'a> Simulation<'a> {
         let (runtime, _) = self.setup.build(Runtime::builder(device))?;
         let stuck = self.serve(&runtime, task, &mut watcher)?;
         let usage = runtime.device_usage().unwrap_or_default();
-        Ok(Outcome { peak_reserved: usage.peak_bytes, driver_calls: usage.calls, stuck })
+        Ok(Outcome { peak_reserved: usage.peak_bytes, backend_calls: usage.calls, stuck })
     }
 
     fn serve(

@@ -37,7 +37,7 @@ struct Row {
     default: bool,
     /// Without a limit. Null if not even the largest mock is enough.
     peak_reserved_bytes: Option<u64>,
-    driver_calls: Option<u64>,
+    backend_calls: Option<u64>,
     /// On the device, with the failed request. Null if that was not run.
     fits: Option<bool>,
     fails_at: Option<String>,
@@ -62,7 +62,7 @@ impl Row {
             slack: slack_name,
             default: slack == Some(Default::default()),
             peak_reserved_bytes: unlimited.as_ref().map(|outcome| outcome.peak_reserved),
-            driver_calls: unlimited.map(|outcome| outcome.driver_calls),
+            backend_calls: unlimited.map(|outcome| outcome.backend_calls),
             fits: on_device.as_ref().map(|outcome| outcome.stuck.is_none()),
             fails_at: on_device.and_then(|outcome| outcome.stuck).map(|stuck| stuck.place(trace)),
         })

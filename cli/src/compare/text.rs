@@ -22,7 +22,7 @@ impl Comparison {
             or_dash(row.slack.map(slack)),
             reserved.map_or(format!("over {}", ByteSize(MAX_MOCK)), |b| ByteSize(b).to_string()),
             or_dash(reserved.and_then(|bytes| self.times_requested(bytes))),
-            or_dash(row.driver_calls.map(|calls| calls.to_string())),
+            or_dash(row.backend_calls.map(|calls| calls.to_string())),
             match &row.fails_at {
                 Some(place) => format!("fails at {place}"),
                 None => row.fits.map_or("", |_| "fits").into(),
@@ -47,12 +47,12 @@ impl fmt::Display for Comparison {
         let was_tried = self.allocators.iter().any(|row| row.fits.is_some());
         let device = self.device_bytes.filter(|_| was_tried).map(|b| format!("in {}", ByteSize(b)));
         let device = device.unwrap_or_default();
-        let head = ["allocator", "slack", "peak reserved", "ratio", "driver calls", &device];
+        let head = ["allocator", "slack", "peak reserved", "ratio", "backend calls", &device];
         let rows = self.allocators.iter().map(|row| self.cells(row));
         for [kind, slack, reserved, ratio, calls, fits] in
             [head.map(String::from)].into_iter().chain(rows)
         {
-            let line = format!("{kind:<19}{slack:<13}{reserved:>13} {ratio:>7}{calls:>14}  {fits}");
+            let line = format!("{kind:<19}{slack:<13}{reserved:>13} {ratio:>7}{calls:>15}  {fits}");
             writeln!(f, "{}", line.trim_end())?;
         }
 

@@ -23,7 +23,7 @@ fn replay_keeps_its_keys() {
         &report(&replay([HEADER, ROWS].concat(), &["--passes", "1"])),
         REPLAY,
         "device device_name allocator guard poison ops passes threads peak_requested_bytes
-         peak_reserved_bytes first_pass_ms warm_ns_per_op warm_mean_ns_per_op warm_driver_calls
+         peak_reserved_bytes first_pass_ms warm_ns_per_op warm_mean_ns_per_op warm_backend_calls
          verified",
     );
 }
@@ -59,6 +59,6 @@ fn compare_keeps_its_keys() {
     assert_keys(
         &comparison["allocators"][0],
         EXPLAIN,
-        "allocator slack default peak_reserved_bytes driver_calls fits fails_at",
+        "allocator slack default peak_reserved_bytes backend_calls fits fails_at",
     );
 }

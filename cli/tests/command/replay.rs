@@ -19,7 +19,7 @@ fn real_jobs_are_served_tightly() {
         product *= report(&output)["peak_reserved_bytes"].as_f64().unwrap() / peak as f64;
     }
     assert!((1.0..=1.03).contains(&product.powf(1.0 / 7.0)), "{}", product.powf(1.0 / 7.0));
-    assert_eq!(report(&bundled("resnet50-fixed", &[]))["warm_driver_calls"], 0);
+    assert_eq!(report(&bundled("resnet50-fixed", &[]))["warm_backend_calls"], 0);
 }
 
 #[test]
@@ -68,7 +68,7 @@ fn guards_take_room_and_poison_takes_calls() {
         |options: &[&str], key: &str| report(&replay(&log, options))[key].as_u64().unwrap();
     assert_eq!(figure(&[], "peak_reserved_bytes"), 2 * MIB);
     assert_eq!(figure(&["--guard"], "peak_reserved_bytes"), 4 * MIB);
-    assert!(figure(&["--poison"], "warm_driver_calls") > figure(&[], "warm_driver_calls"));
+    assert!(figure(&["--poison"], "warm_backend_calls") > figure(&[], "warm_backend_calls"));
 }
 
 #[test]
@@ -92,7 +92,7 @@ fn the_report_has_its_fields_and_names_the_device() {
     let [one, two] =
         ["1", "2"].map(|passes| report(&replay([HEADER, ROWS].concat(), &["--passes", passes])));
     assert_eq!((&one["device"], &one["warm_ns_per_op"]), (&"mock".into(), &Value::Null));
-    for key in ["peak_reserved_bytes", "first_pass_ms", "warm_ns_per_op", "warm_driver_calls"] {
+    for key in ["peak_reserved_bytes", "first_pass_ms", "warm_ns_per_op", "warm_backend_calls"] {
         assert!(two[key].is_number(), "{key}");
     }
 }
