@@ -80,6 +80,7 @@ impl Span {
 /// ```
 /// use tightfit_core::{ByteSize, mib};
 /// assert_eq!(ByteSize(mib(1536)).to_string(), "1.50 GiB");
+/// assert_eq!(ByteSize(mib(1024) - 1).to_string(), "1.00 GiB");
 /// assert_eq!("2 MiB".parse(), Ok(ByteSize(mib(2))));
 /// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -87,7 +88,8 @@ pub struct ByteSize(pub u64);
 
 impl fmt::Display for ByteSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let power = self.0.max(1).ilog2() / 10;
+        // What would round to 1024.00 of a unit is 1.00 of the next.
+        let power = self.0.saturating_add(self.0 / 204_799).max(1).ilog2() / 10;
         let name = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize];
         let unit = 1u64 << (10 * power);
         if self.0.is_multiple_of(unit) {
