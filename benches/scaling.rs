@@ -30,7 +30,8 @@ const SHAPES: [Shape; 4] = [
 /// Nanoseconds per operation, while blocks chosen at random are freed and allocated again.
 fn measure(shape: &Shape, count: usize) -> Result<f64> {
     let gpu = mock::Device::builder().capacity(1 << 40).build();
-    let runtime = Runtime::builder(gpu).slack(Slack::Unlimited).preallocate(1 << 40).build()?;
+    let builder = Runtime::builder(gpu).ignore_environment();
+    let runtime = builder.slack(Slack::Unlimited).preallocate(1 << 40).build()?;
     let (stream, mut rng) = (runtime.stream()?, fastrand::Rng::with_seed(1));
     // SAFETY: each address is this function's own, is freed once, and no work uses it.
     let free = |addr| unsafe { runtime.free(addr) };

@@ -259,7 +259,8 @@ type Part<'a> = &'a dyn Fn(&Runtime);
 
 fn main() -> tightfit::Result<()> {
     let gpu = cuda::Device::new(0)?;
-    let (fresh, bare) = (|| Runtime::builder(gpu.clone()).build(), Bare::new(&gpu));
+    let fresh = || Runtime::builder(gpu.clone()).ignore_environment().build();
+    let bare = Bare::new(&gpu);
     let parts: [(_, Part); 5] = [
         ("pinned", &|runtime| pinned(runtime, &bare)),
         ("pageable", &|runtime| pageable(runtime, &bare)),
@@ -268,6 +269,11 @@ fn main() -> tightfit::Result<()> {
         ("reads", &host_reads),
     ];
     let wanted: Vec<String> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
+    let names = parts.map(|(name, _)| name);
+    if let Some(word) = wanted.iter().find(|word| !names.contains(&word.as_str())) {
+        eprintln!("unknown part '{word}': use {}", names.join(", "));
+        std::process::exit(2);
+    }
     for (name, measure) in parts {
         if wanted.is_empty() || wanted.iter().any(|word| word == name) {
             measure(&fresh()?);
