@@ -208,6 +208,8 @@ def test_a_bad_command_line_is_explained(python):
         ([], "", "usage"),
         (["-m"], "", "usage"),
         (["absent.py"], "", "no script 'absent.py'"),
+        (["-m", "absent.train"], "", "no module 'absent.train'"),
+        (["-m", ".train"], "", "no module '.train'"),
         ([__file__], "gaurd", "guard"),
     ]:
         done = python("-m", "tightfit", *arguments, TIGHTFIT=settings)

@@ -1,5 +1,6 @@
 """Runs an unchanged program with tightfit as the allocator of PyTorch and CuPy."""
 
+import importlib.util
 import os
 import runpy
 import sys
@@ -15,6 +16,12 @@ Runs the program with tightfit as the allocator of PyTorch and CuPy.
 The variable TIGHTFIT holds the settings, such as TIGHTFIT=limit=6GiB,guard."""
 
 
+def _is_importable(module: str) -> bool:
+    """Looks only for the outermost package, as looking inside it would run its code too early."""
+    package = module.partition(".")[0]
+    return bool(package) and (package in sys.modules or bool(importlib.util.find_spec(package)))
+
+
 def main(arguments: list[str]) -> int:
     if arguments[:1] in (["-h"], ["--help"]):
         print(_USAGE)
@@ -25,8 +32,8 @@ def main(arguments: list[str]) -> int:
         print(_USAGE, file=sys.stderr)
         return 2
     try:
-        if not is_module and not os.path.exists(program[0]):
-            raise Error(f"there is no script {program[0]!r}")
+        if not (_is_importable if is_module else os.path.exists)(program[0]):
+            raise Error(f"there is no {'module' if is_module else 'script'} {program[0]!r}")
         # Only to read TIGHTFIT, so that a bad setting fails before the program starts.
         _native.uses_mock()
     except Error as error:
