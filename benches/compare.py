@@ -195,6 +195,11 @@ def compare(bench: Bench, traces: list[Trace]) -> None:
 
     memory = each(lambda trace, figures: figures["peak_reserved_bytes"] / peaks[trace])
     show("Peak reserved / peak requested", memory, 3)
+    early = {
+        trace: {peer: row[peer]["first_pass_reserved_bytes"] / peaks[trace] for peer in PEERS}
+        for trace, row in results.items()
+    }
+    show("The same for the peers, after one pass", early, 3)
     for key, runs in [("best", "best"), ("warm_ns_per_op", "median")]:
         warm = {t: {a: figures[key] for a, figures in row.items()} for t, row in results.items()}
         show(f"Warm ns per operation, {runs} run", warm, 1)

@@ -70,6 +70,7 @@ void measure(Peer& peer, int threads, int passes) {
   const std::vector<Operation> operations = read_operations();
   std::barrier together(threads);
   std::vector<double> nanoseconds;
+  std::uint64_t first_pass_reserved = 0;
   auto work = [&](bool keeps_time) {
     check(cudaFree(nullptr), "cudaFree");  // Binds the context to this thread.
     Job job(operations);
@@ -79,6 +80,7 @@ void measure(Peer& peer, int threads, int passes) {
       job.pass(peer, operations);
       together.arrive_and_wait();
       if (keeps_time) nanoseconds.push_back(std::chrono::duration<double, std::nano>(Clock::now() - start).count());
+      if (keeps_time && pass == 0) first_pass_reserved = peer.peak_reserved();
     }
   };
   std::vector<std::jthread> others;
@@ -88,5 +90,5 @@ void measure(Peer& peer, int threads, int passes) {
   std::sort(nanoseconds.begin() + 1, nanoseconds.end());
   const double warm = nanoseconds.at(1 + (passes - 1) / 2) / static_cast<double>(operations.size() * threads);
   std::cout << "{\"peak_reserved_bytes\": " << peer.peak_reserved() << ", \"first_pass_ms\": " << nanoseconds[0] / 1e6
-            << ", \"warm_ns_per_op\": " << warm << "}\n";
+            << ", \"first_pass_reserved_bytes\": " << first_pass_reserved << ", \"warm_ns_per_op\": " << warm << "}\n";
 }
