@@ -108,7 +108,7 @@ impl RuntimeBuilder {
     }
 
     /// The largest page, rounded up to the device's granularity. Smaller pages pin less memory and
-    /// cost more driver calls. By default pages grow with the pool from 16 to 64 MiB, and are at most
+    /// cost more driver calls. By default pages grow with the pool from 20 to 64 MiB, and are at most
     /// 1/512 of the limit.
     pub fn page_size(mut self, bytes: u64) -> Self {
         self.choices.page_size = Some(bytes);

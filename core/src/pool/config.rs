@@ -10,9 +10,9 @@ use crate::error::{Error, OutOfMemory, Result};
 
 /// The driver charges by the page and not by the byte, while a page that is partly in use cannot
 /// move. So pages grow with the pool, and the share of it that they pin stays small.
-const PAGES_IN_POOL: u64 = 128;
-/// With smaller pages, a cold start costs more than under PyTorch's expandable segments.
-const SMALL_PAGE: u64 = mib(16);
+const PAGES_IN_POOL: u64 = 256;
+/// As large as a page of PyTorch's expandable segments, so that a cold start costs no more.
+const SMALL_PAGE: u64 = mib(20);
 /// Larger pages would save little time, and cost memory to a job that fills its GPU.
 const LARGE_PAGE: u64 = mib(64);
 /// Under a small limit, pages shrink so that it holds at least this many.
