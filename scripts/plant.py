@@ -66,8 +66,9 @@ FAULTS = [
     Fault(
         "an event is recorded before its ticket is closed",
         "timeline.rs",
-        "let closed = self.open.advance();\n        let event = self.stream.record()?;",
-        "let event = self.stream.record()?;\n        let closed = self.open.advance();",
+        "let closed = self.open.advance();\n"
+        "        let event = guest::record_uncaptured(&*self.stream)?;",
+        "let event = guest::record_uncaptured(&*self.stream)?;\nlet closed = self.open.advance();",
         "loom",
     ),
     Fault("a push wakes nobody", "xfeed/mod.rs", "consumers.wake();", "drop(consumers);", "loom"),

@@ -8,7 +8,7 @@
 //! | `addr`, `report`, `error`, `sync`, `log` | Spans and sizes, reports and errors, the loom and defmt switches |
 //! | `device` | The backend traits and their contracts |
 //! | `heap`, `guard` | Exact best fit and coalescing; masks. Pure: no lock, no device |
-//! | `wait`, `timeline`, `background` | Wakers and parking; a stream's tickets and fences; our threads |
+//! | `wait`, `guest`, `timeline`, `background` | Wakers and parking; other libraries' streams; tickets and fences; our threads |
 //! | `regions`, `pool`, `host` | Device memory: growth, page moves, stream order, trim. Host memory |
 //! | `hub`, `inspect` | What a runtime's handles share; guards, poison, leaks and the trace |
 //! | `stream`, `buffer`, `private`, `lease` | The handles that programs hold |
@@ -33,6 +33,7 @@ mod error;
 #[doc(hidden)]
 pub mod explain;
 mod guard;
+mod guest;
 mod heap;
 mod host;
 mod hub;

@@ -12,6 +12,7 @@ use alloc::vec::Vec;
 
 use crate::device::{DeviceEvent, DeviceStream, GraphToken};
 use crate::error::{Error, Result};
+use crate::guest;
 use crate::sync::{Counter, Lock};
 
 /// With more events than this outstanding, recording another first retires the finished ones.
@@ -90,7 +91,7 @@ impl Timeline {
 
     /// Fails if work queued now would be captured instead of run.
     pub fn refuse_capture(&self) -> Result<()> {
-        self.stream.capture()?.map_or(Ok(()), |_| Err(Error::Capturing))
+        guest::refuse_capture(&*self.stream)
     }
 
     /// The earliest milestone at or past `ticket`, recorded now if there is none. `None` if the
@@ -108,11 +109,8 @@ impl Timeline {
         if outstanding > TIDY_ABOVE {
             self.poll()?;
         }
-        self.refuse_capture()?;
         let closed = self.open.advance();
-        let event = self.stream.record()?;
-        // Another thread may have begun a capture meanwhile. A captured event must not be queried.
-        self.refuse_capture()?;
+        let event = guest::record_uncaptured(&*self.stream)?;
         self.milestones.with(|list| {
             list.insert(list.partition_point(|(t, _)| *t < closed), (closed, event.clone()));
         });

@@ -331,3 +331,20 @@ fn a_check_against_a_free_and_a_reuse() {
         },
     );
 }
+
+#[test]
+fn a_lease_within_a_capture_against_a_collection() {
+    explore(|| {
+        let gpu = mock::Device::builder().granularity(PAGE as u64).build();
+        let runtime = Runtime::builder(gpu.clone()).build().unwrap();
+        let (own, theirs) = (runtime.stream().unwrap(), gpu.stream());
+        drop(written(&runtime.lease(theirs.clone()).unwrap(), 1));
+        theirs.begin_capture().unwrap();
+        let (twin, lent) = (runtime.clone(), theirs.clone());
+        let lessee = spawn(move || twin.lease(lent).unwrap().end().unwrap());
+        drop(written(&own, 1));
+        lessee.join().unwrap();
+        theirs.end_capture().unwrap();
+        assert_eq!((runtime.synchronize(), gpu.check()), (Ok(()), Ok(())));
+    });
+}

@@ -13,8 +13,8 @@ use super::{Pool, Stats, unless_capturing};
 use crate::addr::Span;
 use crate::device::{DeviceMemory, DeviceResult, DeviceStream, DriverPool};
 use crate::error::{DriverPoolUsage, Error, Result};
+use crate::guest::on_backend;
 use crate::heap::{ChunkId, LaneId};
-use crate::lease::on_backend;
 use crate::sync::Lock;
 use crate::timeline::{Fence, Timeline};
 
