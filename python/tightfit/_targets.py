@@ -9,6 +9,7 @@ from typing import Protocol
 
 from . import _dlpack, _native
 from ._batches import Slot
+from ._errors import Error
 
 
 class Target(Protocol):
@@ -60,6 +61,9 @@ class CuPy:
         cupy = self._cupy
         with cupy.cuda.Device(self.device):
             stream = cupy.cuda.get_current_stream()
+            # The runtime would refuse too, but cannot let go of a stream whose capture is spoiled.
+            if stream.ptr and stream.is_capturing():
+                raise Error("a graph cannot capture prefetch: take the batch before the capture")
             arrays = [cupy.empty(slot.shape, slot.dtype) for slot in slots]
         feed.pop_into(stream.ptr, [(array.data.ptr, array.nbytes) for array in arrays])
         return arrays

@@ -85,20 +85,33 @@ def test_a_stream_may_be_destroyed_after_a_graph_was_captured_on_it():
     assert total.item() == 3
 
 
-def test_prefetch_refuses_a_capturing_stream_and_lets_go_of_it():
-    torch, cupy = installed()
+def test_prefetch_refuses_a_capturing_stream_and_leaves_the_capture_whole():
+    _, cupy = installed()
     batches = tightfit.prefetch([np.ones(4)], to="cupy")
     with cupy.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
         with pytest.raises(tightfit.Error, match="before the capture"):
             next(batches)
         stream.end_capture()
+
+
+def test_a_stream_is_let_go_when_its_arrays_lived_within_a_capture():
+    _, cupy = installed()
+    total = cupy.zeros(4)
+    total += cupy.ones(4)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        total += cupy.ones(4)
+        graph = stream.end_capture()
+        graph.launch(stream)
+        stream.synchronize()
     gone = weakref.ref(stream)
-    del stream, batches
+    del graph, stream
     gc.collect()
     assert gone() is None
-    torch.cuda.empty_cache()
-    assert cupy.ones(4).sum().item() == 4
+    tightfit.trim()
+    assert total.sum().item() == 8
 
 
 def test_a_cupy_graph_keeps_its_temporaries():
