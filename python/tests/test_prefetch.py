@@ -321,10 +321,15 @@ def test_waiting_lets_other_threads_run_and_ctrl_c_ends_it():
         yield from endless(16)
 
     batches = tightfit.prefetch(stuck())
-    threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt):
-        next(batches)
-    resume.set()
+    # A shell starts its background jobs with this signal ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+            next(batches)
+    finally:
+        signal.signal(signal.SIGINT, inherited)
+        resume.set()
     assert next(batches, None) is None
 
 
