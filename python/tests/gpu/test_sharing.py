@@ -85,14 +85,40 @@ def test_a_stream_may_be_destroyed_after_a_graph_was_captured_on_it():
     assert total.item() == 3
 
 
-def test_prefetch_refuses_a_capturing_stream_and_leaves_the_capture_whole():
-    _, cupy = installed()
+def test_prefetch_refuses_a_capturing_stream_and_lets_go_of_it():
+    torch, cupy = installed()
     batches = tightfit.prefetch([np.ones(4)], to="cupy")
     with cupy.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
         with pytest.raises(tightfit.Error, match="before the capture"):
             next(batches)
         stream.end_capture()
+    gone = weakref.ref(stream)
+    del stream, batches
+    gc.collect()
+    assert gone() is None
+    torch.cuda.empty_cache()
+    assert cupy.ones(4).sum().item() == 4
+
+
+def test_prefetch_refuses_a_spoiled_capture_and_lets_go_of_its_stream():
+    _, cupy = installed()
+    batches = tightfit.prefetch([np.ones(4)], to="cupy")
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        for refused, words in [
+            (stream.synchronize, "StreamCaptureUnsupported"),
+            (batches.__next__, "invalidated"),
+            (stream.end_capture, "StreamCaptureInvalidated"),
+        ]:
+            with pytest.raises(RuntimeError, match=words):
+                refused()
+    gone = weakref.ref(stream)
+    del stream, batches, refused
+    gc.collect()
+    assert gone() is None
+    tightfit.trim()
+    assert cupy.ones(4).sum().item() == 4
 
 
 def test_a_stream_is_let_go_when_its_arrays_lived_within_a_capture():
