@@ -133,6 +133,30 @@ fn no_call_changes_the_current_context() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+#[ignore = "needs a CUDA GPU"]
+fn a_context_that_ends_with_its_runtime_does_not_stay_current() {
+    // cudarc declares another version of this for each toolkit.
+    type Create = unsafe extern "C" fn(*mut sys::CUcontext, u32, sys::CUdevice) -> sys::CUresult;
+    result::init().unwrap();
+    let (gpu, mut raw) = (result::device::get(0).unwrap(), std::ptr::null_mut());
+    // SAFETY: that is the function's type in `cuda.h`, and cudarc alone owns the new context.
+    let context = unsafe {
+        let driver = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY);
+        let create: Option<Create> =
+            std::mem::transmute(libc::dlsym(driver, c"cuCtxCreate_v2".as_ptr()));
+        create.unwrap()(&mut raw, 0, gpu).result().unwrap();
+        CudaContext::from_raw_context(0, gpu, raw).unwrap()
+    };
+    let device = cuda::Device::from_context(&context).unwrap();
+    let stream = Runtime::builder(device).build().unwrap().stream().unwrap();
+    assert_eq!(stream.download(&stream.upload(&[7u8]).unwrap()), Ok(vec![7]));
+    assert_eq!(result::ctx::get_current(), Ok(Some(raw)));
+    drop((context, stream));
+    assert_eq!(result::ctx::get_current(), Ok(None));
+}
+
+#[test]
 #[ignore = "needs a CUDA GPU"]
 fn a_new_device_and_its_first_stream_leave_a_capture_whole() {
     let gpu = Cuda::new();

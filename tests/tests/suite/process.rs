@@ -3,10 +3,11 @@
 //! Each test runs itself again as a child, and the child does the real work.
 #![cfg(target_os = "linux")]
 
+use std::path::Path;
 use std::process::Command;
 use std::sync::OnceLock;
 
-use tightfit::{Buffer, DeviceErrorKind, cuda, mock};
+use tightfit::{Buffer, DeviceErrorKind, HostPools, cuda, mock};
 
 use crate::rig::{Cuda, Rig};
 
@@ -178,19 +179,60 @@ fn no_driver_or_no_device_is_a_quiet_error() {
     );
 }
 
+/// Builds the library `name` in `folder`, and has the child look there first.
+fn provide(child: &mut Command, folder: &Path, name: &str, source: &str, flags: &[&str]) {
+    std::fs::write(folder.join("stub.c"), source).unwrap();
+    let mut cc = Command::new("cc");
+    cc.args(["-shared", "-fPIC", "stub.c", "-o", name]).args(flags).current_dir(folder);
+    assert!(cc.status().unwrap().success());
+    let rest = std::env::var("LD_LIBRARY_PATH").unwrap_or_default();
+    child.env("LD_LIBRARY_PATH", format!("{}:{rest}", folder.display()).trim_end_matches(':'));
+}
+
 /// Puts a library that was built from `source` in the driver's place.
 fn with_fake_driver(source: &str, cause: &str) {
     let folder = tempfile::tempdir().unwrap();
-    let build = |child: &mut Command| {
-        std::fs::write(folder.path().join("stub.c"), source).unwrap();
-        let cc = Command::new("cc")
-            .args(["-shared", "stub.c", "-o", "libcuda.so"])
-            .current_dir(&folder)
-            .status();
-        assert!(cc.unwrap().success());
-        child.env("LD_LIBRARY_PATH", folder.path());
-    };
+    let build = |child: &mut Command| provide(child, folder.path(), "libcuda.so", source, &[]);
     in_child(build, || expect_unavailable(cause));
+}
+
+/// Each library lacks a different call, so the error tells which was taken.
+#[test]
+fn the_driver_in_the_process_comes_before_a_stub() {
+    let folder = tempfile::tempdir().unwrap();
+    let build = |child: &mut Command| {
+        provide(child, folder.path(), "libcuda.so", "int other;", &[]);
+        provide(child, folder.path(), "libcuda.so.1", "int cuInit() { return 0; }", &[]);
+        child.env("LD_PRELOAD", "libcuda.so.1");
+    };
+    in_child(build, || expect_unavailable("lacks cuMemAddressReserve"));
+}
+
+/// The real driver, behind a library that denies `CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED`.
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn a_gpu_that_cannot_pin_says_so_and_still_copies() {
+    let source = r#"
+        #include <dlfcn.h>
+        int cuDeviceGetAttribute(int *value, int what, int device) {
+            int (*real)(int *, int, int) = dlsym(dlopen("libcuda.so.1", RTLD_LAZY), __func__);
+            return what == 99 ? *value = 0 : real(value, what, device);
+        }"#;
+    let folder = tempfile::tempdir().unwrap();
+    let build = |child: &mut Command| {
+        // Linking to this makes the driver a dependency, wherever it is installed.
+        provide(child, folder.path(), "name.so", "", &["-Wl,-soname,libcuda.so.1"]);
+        let flags = ["-Wl,--no-as-needed", "./name.so", "-ldl"];
+        provide(child, folder.path(), "libcuda.so", source, &flags);
+    };
+    in_child(build, || {
+        let device = cuda::Device::new(0).unwrap();
+        let pool = HostPools::builder().device(device.clone()).build().pinned(None);
+        assert_eq!(pool.why_plain(), Some("the device cannot pin memory"));
+        let stream = tightfit::Runtime::builder(device).build().unwrap().stream().unwrap();
+        let data: Vec<u32> = (0..16 << 20).collect();
+        assert!(stream.download(&stream.upload(&data).unwrap()).unwrap() == data);
+    });
 }
 
 #[test]
