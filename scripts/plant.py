@@ -30,7 +30,7 @@ class Fault:
 FAULTS = [
     Fault(
         "a stream does not wait for a fence",
-        "timeline.rs",
+        "order/timeline.rs",
         "waiter.stream.wait(&*event)?;",
         "drop(event);",
         "random_programs",
@@ -58,20 +58,26 @@ FAULTS = [
     ),
     Fault(
         "the footer is not checked",
-        "inspect/retire.rs",
+        "debug/inspect/retire.rs",
         "after.compare(facts, [footer])",
         "after.compare(facts, [&footer[..0]])",
         "random_masks",
     ),
     Fault(
         "an event is recorded before its ticket is closed",
-        "timeline.rs",
+        "order/timeline.rs",
         "let closed = self.open.advance();\n"
         "        let event = guest::record_uncaptured(&*self.stream)?;",
         "let event = guest::record_uncaptured(&*self.stream)?;\nlet closed = self.open.advance();",
         "loom",
     ),
-    Fault("a push wakes nobody", "xfeed/mod.rs", "consumers.wake();", "drop(consumers);", "loom"),
+    Fault(
+        "a push wakes nobody",
+        "transfer/xfeed/mod.rs",
+        "consumers.wake();",
+        "drop(consumers);",
+        "loom",
+    ),
     Fault(
         "a free wakes nobody",
         "pool/blocks.rs",

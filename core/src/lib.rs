@@ -1,22 +1,21 @@
 //! All of tightfit's logic, over abstract device traits. Programs use it through the `tightfit`
 //! crate; a backend needs only [`backend`].
 //!
-//! The layers, each using only those before it:
+//! Each folder imports only from those above it, and `tests/layers.rs` fails otherwise:
 //!
-//! | Modules | Job |
+//! | Folder | Job |
 //! |---|---|
-//! | `addr`, `report`, `error`, `sync`, `log` | Spans and sizes, reports and errors, the loom and defmt switches |
+//! | `base` | Sizes, shapes, errors and reports; locks, waiting and our threads; the loom and defmt switches |
 //! | `device` | The backend traits and their contracts |
-//! | `heap`, `guard` | Exact best fit and coalescing; masks. Pure: no lock, no device |
-//! | `wait`, `guest`, `timeline`, `background` | Wakers and parking; other libraries' streams; tickets and fences; our threads |
-//! | `regions`, `pool`, `host` | Device memory: growth, page moves, stream order, trim. Host memory |
-//! | `hub`, `inspect` | What a runtime's handles share; guards, poison, leaks and the trace |
-//! | `stream`, `buffer`, `private`, `lease` | The handles that programs hold |
-//! | `transfer`, `value` | Copies and their completion; shaped values |
-//! | `xfeed` | Infeed and outfeed |
-//! | `once`, `runtime`, `builder`, `registry` | One runtime per device, and what hangs on it |
-//! | `explain` | Verdicts on memory, for a runtime and for the `tightfit` command |
-//! | `text`, `settings` | Settings as people type them |
+//! | `heap` | Exact best fit and coalescing. Pure: no lock, no device |
+//! | `order` | Tickets and fences; other libraries' streams; what is done once a fence has passed |
+//! | `vm` | What stands behind addresses: the regions, and their visitors |
+//! | `pool` | Device memory: growth, page moves, stream order, trim |
+//! | `host` | Host memory, pinned and plain |
+//! | `debug` | Guards, poison, leaks and the trace; verdicts, for a runtime and for the `tightfit` command |
+//! | `handles` | Streams, buffers, leases and private pools, and what they share |
+//! | `transfer` | Copies and their completion; shaped values; infeed and outfeed |
+//! | `runtime` | One runtime per device, its builder and settings, and the registry |
 
 #![no_std]
 
@@ -24,77 +23,56 @@ extern crate alloc;
 #[cfg(any(feature = "std", test))]
 extern crate std;
 
-mod addr;
-mod background;
-mod buffer;
-mod builder;
+mod base;
+mod debug;
 mod device;
-mod error;
-#[doc(hidden)]
-pub mod explain;
-mod guard;
-mod guest;
+mod handles;
 mod heap;
 mod host;
-mod hub;
-mod inspect;
-mod lease;
-mod log;
-mod once;
+mod order;
 mod pool;
-mod private;
-mod regions;
-mod registry;
-mod report;
 mod runtime;
-mod settings;
-mod stream;
-mod sync;
-mod text;
-mod timeline;
 mod transfer;
-mod value;
-mod wait;
-mod xfeed;
+mod vm;
 
-pub use addr::{ByteSize, gib, kib, mib};
-pub use buffer::Buffer;
-pub use builder::RuntimeBuilder;
-#[doc(no_inline)]
-pub use bytemuck::Pod;
-pub use error::{
+pub use base::addr::{ByteSize, gib, kib, mib};
+pub use base::error::{
     DeviceError, DeviceErrorKind, DriverPoolUsage, Error, OutOfMemory, OutOfMemoryKind, Result,
 };
-pub use explain::{Explanation, Verdict};
-pub use host::{HostBuffer, HostPool, HostPools, HostPoolsBuilder, HostStats};
+pub use base::report::{Allocation, Damage, Report, Side, Site};
+pub use base::shape::{Element, ElementType, Shape};
+#[doc(no_inline)]
+pub use bytemuck::Pod;
 #[doc(hidden)]
-pub use lease::Lease;
+pub use debug::explain;
+pub use debug::explain::{Explanation, Verdict};
+pub use handles::buffer::Buffer;
+#[doc(hidden)]
+pub use handles::lease::Lease;
+pub use handles::private::PrivatePool;
+pub use handles::stream::Stream;
+pub use host::{HostBuffer, HostPool, HostPools, HostPoolsBuilder, HostStats};
 pub use pool::{AllocatorKind, Slack, Stats};
 #[doc(hidden)]
 pub use pool::{Extent, ExtentState};
-pub use private::PrivatePool;
-pub use regions::{Place, Region, RegionVisitor};
-pub use registry::{Registry, RegistryBuilder, VirtualDevice};
-pub use report::{Allocation, Damage, Report, Side, Site};
 pub use runtime::Runtime;
-pub use settings::Settings;
-pub use stream::Stream;
+pub use runtime::builder::RuntimeBuilder;
+pub use runtime::registry::{Registry, RegistryBuilder, VirtualDevice};
+pub use runtime::settings::Settings;
+pub use transfer::value::{Array, DeviceArray, DeviceValue, HostArray, HostValue, Shaped, Value};
+pub use transfer::xfeed::{CloseGuard, Infeed, Operation, Outfeed, Slot};
 pub use transfer::{Rejected, Transfer};
-pub use value::{
-    Array, DeviceArray, DeviceValue, Element, ElementType, HostArray, HostValue, Shape, Shaped,
-    Value,
-};
-pub use xfeed::{CloseGuard, Infeed, Operation, Outfeed, Slot};
+pub use vm::regions::{Place, Region, RegionVisitor};
 
 /// What a backend implements. [`DeviceMemory`](backend::DeviceMemory) alone gives a working
 /// allocator; the other traits add streams and virtual memory.
 pub mod backend {
+    #[doc(hidden)]
+    pub use crate::base::sync::lock_is_held;
     pub use crate::device::{
         DeviceEvent, DeviceInfo, DeviceMemory, DeviceResult, DeviceStream, DriverPool, DriverPools,
         GraphToken, HostSpan, PinnedMemory, Platform, Streams, Usage, VirtualMemory,
     };
-    #[doc(hidden)]
-    pub use crate::sync::lock_is_held;
 }
 
 #[cfg(fuzzing)]

@@ -3,7 +3,7 @@
 use alloc::boxed::Box;
 
 use super::{DeviceResult, DeviceStream};
-use crate::error::DriverPoolUsage;
+use crate::base::error::DriverPoolUsage;
 
 /// A device's ability to make such pools. It must have [`Streams`](super::Streams) too.
 pub trait DriverPools {

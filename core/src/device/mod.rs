@@ -19,7 +19,7 @@ pub(crate) use immediate::Immediate;
 pub use pinned::{HostSpan, PinnedMemory};
 pub use streams::{DeviceEvent, DeviceStream, GraphToken, Streams};
 
-use crate::error::{DeviceError, DeviceErrorKind};
+use crate::base::error::{DeviceError, DeviceErrorKind};
 
 /// The result of a backend call.
 pub type DeviceResult<T> = Result<T, DeviceError>;

@@ -1,7 +1,7 @@
 //! Checks every invariant of the heap, in time linear in its chunks.
 
 use super::{ChunkId, Heap, LaneId, bins, tree};
-use crate::addr::QUANTUM;
+use crate::base::addr::QUANTUM;
 
 /// `Err` with the broken rule unless it holds.
 pub(crate) fn ensure(holds: bool, rule: &'static str) -> Result<(), &'static str> {

@@ -5,7 +5,7 @@
 
 use super::slab::{ChunkId, Chunks};
 use super::tree::{self, LEFT, RIGHT};
-use crate::addr::QUANTUM;
+use crate::base::addr::QUANTUM;
 
 const ROW: usize = 64;
 /// Enough for 1 TiB. Larger chunks share the last bin.

@@ -93,7 +93,7 @@ fn chain<T>(chunks: &Chunks<T>, head: ChunkId) -> impl Iterator<Item = ChunkId> 
 
 #[cfg(test)]
 mod tests {
-    use crate::addr::Span;
+    use crate::base::addr::Span;
     use crate::heap::Heap;
 
     #[test]

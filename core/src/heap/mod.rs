@@ -31,7 +31,7 @@ use index::AddressIndex;
 use slab::Slab;
 pub(crate) use slab::{Chunk, ChunkId, LaneId};
 
-use crate::addr::{QUANTUM, Span};
+use crate::base::addr::{QUANTUM, Span};
 
 /// `T` is what the caller keeps with each taken chunk.
 pub(crate) struct Heap<T> {

@@ -4,7 +4,7 @@
 use alloc::vec::Vec;
 
 use super::{ChunkId, Heap, LaneId};
-use crate::addr::{QUANTUM, Span};
+use crate::base::addr::{QUANTUM, Span};
 
 const LANES: u32 = 3;
 const OPEN: u32 = 0;

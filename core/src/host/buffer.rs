@@ -11,9 +11,9 @@ use bytemuck::Pod;
 
 use super::HostPool;
 use super::cache::Block;
+use crate::base::error::{Error, Result};
 use crate::device::{DeviceMemory, HostSpan};
-use crate::error::{Error, Result};
-use crate::timeline::{Fence, Timeline};
+use crate::order::timeline::{Fence, Timeline};
 
 /// An array in host memory from a [`HostPool`]. It dereferences to a slice.
 ///
@@ -148,8 +148,9 @@ impl<T: Pod> HostBuffer<T> {
     }
 }
 
-impl<T> crate::transfer::Lent for HostBuffer<T> {
-    fn is_busy(&self) -> bool {
+impl<T> HostBuffer<T> {
+    /// Whether a copy may still use it.
+    pub(crate) fn is_in_flight(&self) -> bool {
         self.memory.busy.as_ref().is_some_and(|fence| !fence.is_done())
     }
 }

@@ -11,7 +11,7 @@ use alloc::vec::Vec;
 use heapless::Deque;
 
 use super::system::PAGE;
-use crate::addr::{QUANTUM, Span, mib, round_down, round_up};
+use crate::base::addr::{QUANTUM, Span, mib, round_down, round_up};
 use crate::heap::{ChunkId, Heap, LaneId};
 
 const SMALL: LaneId = LaneId(0);

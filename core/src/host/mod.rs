@@ -14,12 +14,11 @@ pub use buffer::HostBuffer;
 pub use cache::HostStats;
 pub use pool::HostPool;
 
-use crate::addr::mib;
+use crate::base::addr::mib;
+use crate::base::error::Result;
+use crate::base::sync::Lock;
 use crate::device::DeviceMemory;
-use crate::error::Result;
-use crate::regions::{Place, Region, RegionVisitor, Regions, Visitor, refuse_visitor};
-use crate::settings::Settings;
-use crate::sync::Lock;
+use crate::vm::regions::{Place, Region, RegionVisitor, Regions, Visitor, refuse_visitor};
 use cache::Policy;
 use source::{Pinning, Source};
 
@@ -142,10 +141,6 @@ impl HostPoolsBuilder {
 
     pub(crate) fn is_pinning(&self) -> bool {
         self.pinning
-    }
-
-    pub(crate) fn apply(self, settings: &Settings) -> Self {
-        Self { pinning: settings.pinning.unwrap_or(self.pinning), ..self }
     }
 
     /// A pool never takes more than this from the system. The default is no limit.

@@ -14,14 +14,15 @@ use bytemuck::Pod;
 use super::buffer::HostBuffer;
 use super::cache::{Block, Cache, HostStats, Policy};
 use super::source::{Source, pointer};
-use crate::addr::MAX_CAPACITY;
-use crate::background::{Farewell, Worker, persist};
+use crate::base::addr::MAX_CAPACITY;
+use crate::base::background::{Worker, persist};
+use crate::base::error::{Error, Result};
+use crate::base::sync::Lock;
+use crate::base::wait::{self, Waiters};
 use crate::device::DeviceMemory;
-use crate::error::{Error, Result};
-use crate::regions::{Regions, refuse_visitor};
-use crate::sync::Lock;
-use crate::timeline::{Fence, Timeline};
-use crate::wait::{self, Waiters};
+use crate::order::release::DeferredRelease;
+use crate::order::timeline::{Fence, Timeline};
+use crate::vm::regions::{Regions, refuse_visitor};
 
 /// Host memory, pinned or plain, kept for reuse. Get one from [`HostPools`](crate::HostPools).
 /// Clones are the same pool.
@@ -79,8 +80,8 @@ impl HostPool {
 
     /// Unless it `may_wait`, it fails where only unfinished copies could make room.
     pub(crate) fn buffer<T: Pod>(&self, len: usize, may_wait: bool) -> Result<HostBuffer<T>> {
-        let bytes = crate::addr::size_of_array::<T>(len)?;
-        if align_of::<T>() as u64 > crate::addr::QUANTUM {
+        let bytes = crate::base::addr::size_of_array::<T>(len)?;
+        if align_of::<T>() as u64 > crate::base::addr::QUANTUM {
             return Err(Error::BadAlignment(align_of::<T>() as u64));
         }
         let block = (bytes > 0).then(|| self.allocate(bytes, may_wait)).transpose()?;
@@ -293,7 +294,7 @@ impl Drop for Shared {
                 let _ = persist(|| unsafe { source.release(region) });
             }
         };
-        Farewell { fences, graphs: Vec::new(), release: Box::new(release) }.run();
+        DeferredRelease { fences, graphs: Vec::new(), release: Box::new(release) }.run();
     }
 }
 

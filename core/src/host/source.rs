@@ -5,10 +5,10 @@ use core::ptr::NonNull;
 
 use super::cache::Region;
 use super::system;
-use crate::addr::Span;
+use crate::base::addr::Span;
+use crate::base::error::{DeviceErrorKind, Error, Result};
 use crate::device::DeviceMemory;
-use crate::error::{DeviceErrorKind, Error, Result};
-use crate::regions::Regions;
+use crate::vm::regions::Regions;
 
 /// The device to pin for, or why the memory is plain.
 pub(super) type Pinning = Result<Arc<dyn DeviceMemory>, &'static str>;

@@ -7,11 +7,11 @@ use core::num::NonZeroU64;
 
 use super::stats::raise;
 use super::{Pool, State};
-use crate::addr::MAX_CAPACITY;
-use crate::error::{Error, Result};
+use crate::base::addr::MAX_CAPACITY;
+use crate::base::error::{Error, Result};
+use crate::base::report::Allocation;
 use crate::heap::{ChunkId, LaneId};
-use crate::report::Allocation;
-use crate::timeline::{Capture, Fence, Timeline};
+use crate::order::timeline::{Capture, Fence, Timeline};
 
 /// Which front door a block left by. It can come back only by the same one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

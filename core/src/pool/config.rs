@@ -4,9 +4,9 @@ use alloc::boxed::Box;
 use alloc::format;
 
 use super::AllocatorKind;
-use crate::addr::{ByteSize, MAX_CAPACITY, QUANTUM, mib, round_down, round_up};
+use crate::base::addr::{ByteSize, MAX_CAPACITY, QUANTUM, mib, round_down, round_up};
+use crate::base::error::{Error, OutOfMemory, Result};
 use crate::device::{DeviceInfo, DeviceMemory};
-use crate::error::{Error, OutOfMemory, Result};
 
 /// The driver charges by the page and not by the byte, while a page that is partly in use cannot
 /// move. So pages grow with the pool, and the share of it that they pin stays small.

@@ -6,10 +6,10 @@ use super::lanes::{CLEAN, VACANT};
 use super::pages::{Backing, Page};
 use super::release::Chore;
 use super::{AllocatorKind, Config, Pool, State, Turn, virtual_memory};
-use crate::addr::{QUANTUM, Span, round_down, round_up};
-use crate::error::{DeviceError, DeviceErrorKind, Result};
+use crate::base::addr::{QUANTUM, Span, round_down, round_up};
+use crate::base::error::{DeviceError, DeviceErrorKind, Result};
+use crate::base::log::debug;
 use crate::heap::{ChunkId, LaneId};
-use crate::log::debug;
 
 /// A range is this many times the ceiling, as trims leave gaps between the blocks that stay. Should
 /// it run out all the same, another is added.

@@ -2,7 +2,7 @@
 
 use super::State;
 use super::lanes::{CLEAN, VACANT};
-use crate::addr::{QUANTUM, Span, round_up};
+use crate::base::addr::{QUANTUM, Span, round_up};
 use crate::heap::{ChunkId, LaneId};
 
 /// A run of neighbouring chunks within a request's reach.

@@ -4,9 +4,9 @@ use alloc::format;
 use core::fmt;
 use core::str::FromStr;
 
-use crate::addr::{MAX_CAPACITY, kib, round_up};
-use crate::error::Error;
-use crate::text::{is_spelling_of, suggestion};
+use crate::base::addr::{MAX_CAPACITY, kib, round_up};
+use crate::base::error::Error;
+use crate::base::text::{is_spelling_of, suggestion};
 
 /// How a runtime gets and places memory. Every kind has the same interface, statistics and limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

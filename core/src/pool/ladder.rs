@@ -18,10 +18,10 @@ use super::lanes::{CLEAN, Role, VACANT};
 use super::plan::{Means, Step};
 use super::reclaim::Scope;
 use super::{AllocatorKind, Pool, Request, State, Turn};
-use crate::addr::{QUANTUM, check_alignment};
-use crate::error::{DeviceErrorKind, Error, OutOfMemory, OutOfMemoryKind, Result};
-use crate::regions::refuse_visitor;
-use crate::sync::Hook;
+use crate::base::addr::{QUANTUM, check_alignment};
+use crate::base::error::{DeviceErrorKind, Error, OutOfMemory, OutOfMemoryKind, Result};
+use crate::base::sync::Hook;
+use crate::vm::regions::refuse_visitor;
 
 /// How often to start again because other threads freed or borrowed memory during the climb.
 const RACE_RETRIES: u32 = 16;
@@ -190,10 +190,10 @@ impl Pool {
 
     /// Waits until there have been more than `seen` frees. Returns whether to try again.
     #[cfg(feature = "std")]
-    fn wait_for_free(&self, seen: u64, deadline: &mut Option<crate::wait::Deadline>) -> bool {
+    fn wait_for_free(&self, seen: u64, deadline: &mut Option<crate::base::wait::Deadline>) -> bool {
         use core::task::Poll;
 
-        use crate::wait::Deadline;
+        use crate::base::wait::Deadline;
 
         /// No free announces the end of a graph, or of another process's hold on the device.
         const RECHECK: core::time::Duration = core::time::Duration::from_millis(50);

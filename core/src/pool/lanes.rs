@@ -9,10 +9,10 @@ use alloc::vec::Vec;
 use super::blocks::Block;
 use super::reclaim::Scope;
 use super::{Pool, State};
+use crate::base::error::Result;
 use crate::device::DeviceStream;
-use crate::error::Result;
 use crate::heap::{Heap, LaneId};
-use crate::timeline::{Fence, Timeline};
+use crate::order::timeline::{Fence, Timeline};
 
 /// Memory that no work uses. Anyone may take it.
 pub(super) const CLEAN: LaneId = LaneId(0);

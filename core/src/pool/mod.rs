@@ -55,13 +55,13 @@ pub(crate) use plan::{Layer, Request};
 pub(crate) use reclaim::unless_capturing;
 pub use stats::Stats;
 
+use crate::base::error::{DeviceError, DeviceErrorKind, Error, Result};
+use crate::base::sync::{Counter, Lock};
+use crate::base::wait::{self, Waiters};
 use crate::device::{DeviceMemory, VirtualMemory};
-use crate::error::{DeviceError, DeviceErrorKind, Error, Result};
 use crate::heap::{ChunkId, Heap};
-use crate::regions::{Place, Regions, Visitor, refuse_visitor};
-use crate::sync::{Counter, Lock};
-use crate::timeline::Timeline;
-use crate::wait::{self, Waiters};
+use crate::order::timeline::Timeline;
+use crate::vm::regions::{Place, Regions, Visitor, refuse_visitor};
 
 pub(crate) struct Pool {
     pub device: Arc<dyn DeviceMemory>,

@@ -3,7 +3,7 @@
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
-use crate::addr::Span;
+use crate::base::addr::Span;
 
 #[derive(Clone, Copy)]
 pub(super) struct Page {

@@ -6,10 +6,10 @@ use super::blocks::Owner;
 use super::grow::Growth;
 use super::stitch::Stitch;
 use super::{Config, State};
-use crate::addr::round_up;
-use crate::error::{OutOfMemory, Result};
+use crate::base::addr::round_up;
+use crate::base::error::{OutOfMemory, Result};
 use crate::heap::{ChunkId, LaneId};
-use crate::timeline::Timeline;
+use crate::order::timeline::Timeline;
 
 pub(crate) struct Request<'a> {
     pub bytes: u64,

@@ -10,13 +10,13 @@ use alloc::vec::Vec;
 use super::lanes::CLEAN;
 use super::pages::Page;
 use super::{Pool, Stats, unless_capturing};
-use crate::addr::Span;
+use crate::base::addr::Span;
+use crate::base::error::{DriverPoolUsage, Error, Result};
+use crate::base::sync::Lock;
 use crate::device::{DeviceMemory, DeviceResult, DeviceStream, DriverPool};
-use crate::error::{DriverPoolUsage, Error, Result};
-use crate::guest::on_backend;
 use crate::heap::{ChunkId, LaneId};
-use crate::sync::Lock;
-use crate::timeline::{Fence, Timeline};
+use crate::order::guest::on_backend;
+use crate::order::timeline::{Fence, Timeline};
 
 pub(super) struct Pooled {
     driver: Box<dyn DriverPool>,
@@ -63,7 +63,7 @@ impl Pooled {
     pub fn preallocate(&self, size: u64) -> Result<()> {
         let addr = self.allocate(size, None)?;
         // SAFETY: it was just made, on the same stream.
-        crate::background::persist(|| Ok(unsafe { self.free_idle(addr, size) }?))?;
+        crate::base::background::persist(|| Ok(unsafe { self.free_idle(addr, size) }?))?;
         self.aside().synchronize()
     }
 

@@ -9,10 +9,10 @@ use alloc::vec::Vec;
 use super::blocks::Users;
 use super::lanes::CLEAN;
 use super::{Pool, Request, State};
-use crate::addr::WORTH_AN_EVENT;
-use crate::error::{Error, Result};
+use crate::base::addr::WORTH_AN_EVENT;
+use crate::base::error::{Error, Result};
 use crate::heap::{ChunkId, LaneId};
-use crate::timeline::Fence;
+use crate::order::timeline::Fence;
 
 /// How many deferred blocks each deferred free looks at. More than one, so that the queue shrinks.
 const LOOK_BACK: usize = 2;

@@ -10,12 +10,12 @@ use alloc::vec::Vec;
 use super::lanes::{CLEAN, VACANT};
 use super::pages::{Backing, Page};
 use super::{AllocatorKind, Pool, State, Turn, virtual_memory};
-use crate::addr::Span;
+use crate::base::addr::Span;
+use crate::base::error::{DeviceError, Result};
+use crate::base::log::debug;
 use crate::device::DeviceMemory;
-use crate::error::{DeviceError, Result};
 use crate::heap::ChunkId;
-use crate::log::debug;
-use crate::regions::{Regions, refuse_visitor};
+use crate::vm::regions::{Regions, refuse_visitor};
 
 /// Whoever queues one vouches that no work uses the memory, and that the chores that it depends on
 /// are ahead of it.

@@ -3,7 +3,7 @@
 use core::fmt;
 
 use super::Pool;
-use crate::addr::ByteSize;
+use crate::base::addr::ByteSize;
 
 /// A runtime's figures at one moment. Sizes are bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

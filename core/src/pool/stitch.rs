@@ -16,10 +16,10 @@ use super::holes::{Hole, Piece};
 use super::pages::Page;
 use super::release::Chore;
 use super::{Request, State, Turn, virtual_memory};
-use crate::addr::Span;
-use crate::error::DeviceError;
+use crate::base::addr::Span;
+use crate::base::error::DeviceError;
+use crate::base::log::debug;
 use crate::heap::{ChunkId, LaneId};
-use crate::log::debug;
 
 /// A hole that reaches a page boundary.
 struct Candidate {

@@ -5,10 +5,11 @@ use alloc::boxed::Box;
 use super::lanes::Role;
 use super::release::Chore;
 use super::{Pool, State};
-use crate::background::{Farewell, persist};
+use crate::base::background::persist;
+use crate::order::release::DeferredRelease;
 
 impl State {
-    fn farewell(&mut self, pool: &Pool) -> Option<Farewell> {
+    fn teardown(&mut self, pool: &Pool) -> Option<DeferredRelease> {
         self.views.clear(&self.pages, &mut self.chores);
         self.chores.extend(self.pages.all().flat_map(Chore::for_page));
         self.chores.extend(self.pages.ranges.iter().copied().map(Chore::Unreserve));
@@ -33,16 +34,16 @@ impl State {
         };
         // Nobody is left to tell of an error, and after one the rest stays where it is.
         let run = move || _ = chores.iter().try_for_each(|chore| persist(|| Ok(run(chore)?)));
-        Some(Farewell { fences: self.all_fences(), graphs, release: Box::new(run) })
+        Some(DeferredRelease { fences: self.all_fences(), graphs, release: Box::new(run) })
     }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
         if !self.device.is_inherited()
-            && let Some(farewell) = self.state.with(|state| state.farewell(self))
+            && let Some(release) = self.state.with(|state| state.teardown(self))
         {
-            farewell.run();
+            release.run();
         }
     }
 }

@@ -12,10 +12,10 @@ use super::holes::{Hole, Piece};
 use super::pages::{Page, Pages};
 use super::release::Chore;
 use super::{Request, State, Turn};
-use crate::addr::Span;
-use crate::error::Result;
+use crate::base::addr::Span;
+use crate::base::error::Result;
 use crate::heap::{ChunkId, LaneId};
-use crate::timeline::Fence;
+use crate::order::timeline::Fence;
 
 /// These bound the time of a search, and the addresses and driver memory that old mappings take.
 const MAX_VIEWS: usize = 512;

@@ -15,10 +15,10 @@ use super::plan::Means;
 use super::reclaim::Scope;
 use super::release::Chore;
 use super::{AllocatorKind, Pool, Request, State, Users};
-use crate::addr::{Span, mib, round_down, round_up};
-use crate::error::{DeviceErrorKind, Error, Result};
+use crate::base::addr::{Span, mib, round_down, round_up};
+use crate::base::error::{DeviceErrorKind, Error, Result};
 use crate::heap::{ChunkId, LaneId};
-use crate::regions::refuse_visitor;
+use crate::vm::regions::refuse_visitor;
 
 /// What `region` takes from the driver at a time, unless the limit is small or the request larger.
 const REGION: u64 = mib(64);

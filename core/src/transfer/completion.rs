@@ -1,13 +1,16 @@
 //! Work in flight, and what comes back when it is done.
 
+use alloc::boxed::Box;
 use alloc::sync::Arc;
 use core::fmt;
 use core::pin::Pin;
 use core::task::{Context, Poll, Waker};
 
-use crate::error::{Error, Result};
-use crate::hub::Hub;
-use crate::timeline::Fence;
+use crate::base::error::{Error, Result};
+use crate::handles::shared::Shared;
+use crate::order::timeline::Fence;
+#[cfg(feature = "std")]
+use crate::order::watcher::Action;
 
 /// Work in flight, which gives back a `T` when it is done: the host memory that it uses, or nothing.
 ///
@@ -16,48 +19,59 @@ use crate::timeline::Fence;
 /// leaks the memory.
 #[must_use = "the host memory comes back only from the transfer"]
 pub struct Transfer<T> {
-    hub: Arc<Hub>,
+    shared: Arc<Shared>,
     fence: Fence,
     /// Its buffers are busy until the fence. `None` once it has been awaited.
     value: Option<T>,
 }
 
-impl Hub {
+impl Shared {
     /// Whether the fence is done. If not, `waker` is woken when it is, or when the device fails.
     pub fn poll_fence(self: &Arc<Self>, fence: &Fence, waker: Option<&Waker>) -> Poll<Result<()>> {
-        if self.observe(fence.poll())? {
+        if self.pool.observe(fence.poll())? {
             return Poll::Ready(Ok(()));
         }
         #[cfg(feature = "std")]
-        waker.inspect(|&waker| self.watch(fence, super::watcher::Action::Wake(waker.clone())));
+        waker.inspect(|&waker| self.watch(fence, Action::Wake(waker.clone())));
         // With no thread to watch it, the task has to look again.
         #[cfg(not(feature = "std"))]
         waker.inspect(|waker| waker.wake_by_ref());
         Poll::Pending
     }
+
+    #[cfg(feature = "std")]
+    fn watch(self: &Arc<Self>, fence: &Fence, action: Action) {
+        self.watcher.watch(fence, action, || {
+            let shared = self.clone();
+            Box::new(move || shared.watcher.run(|fence| shared.pool.observe(fence.poll())))
+        });
+    }
 }
 
 impl<T> Transfer<T> {
-    pub(crate) fn new(hub: &Arc<Hub>, fence: Fence, value: T) -> Self {
-        Self { hub: hub.clone(), fence, value: Some(value) }
+    pub(crate) fn new(shared: &Arc<Shared>, fence: Fence, value: T) -> Self {
+        Self { shared: shared.clone(), fence, value: Some(value) }
     }
 
     /// Whether it is done. Does not block.
     pub fn is_done(&self) -> Result<bool> {
-        self.hub.observe(self.fence.poll())
+        self.shared.pool.observe(self.fence.poll())
     }
 
     /// Blocks until it is done.
     pub fn wait(mut self) -> Result<T> {
-        self.hub.observe(self.fence.synchronize())?;
+        self.shared.pool.observe(self.fence.synchronize())?;
         self.take()
     }
 
     /// Blocks until it is done or the time is up, and returns whether it is done.
     #[cfg(feature = "std")]
     pub fn wait_timeout(&self, timeout: core::time::Duration) -> Result<bool> {
-        let poll = |waker: &Waker| self.hub.poll_fence(&self.fence, Some(waker));
-        crate::wait::Deadline::after(timeout).block_on(poll).transpose().map(|done| done.is_some())
+        let poll = |waker: &Waker| self.shared.poll_fence(&self.fence, Some(waker));
+        crate::base::wait::Deadline::after(timeout)
+            .block_on(poll)
+            .transpose()
+            .map(|done| done.is_some())
     }
 
     /// Calls `callback` when it is done or has failed, never on this thread or the driver's. The
@@ -70,7 +84,7 @@ impl<T> Transfer<T> {
     {
         let value = self.take();
         let call = move |outcome: Result<()>| callback(outcome.and(value));
-        self.hub.watch(&self.fence, super::watcher::Action::Call(alloc::boxed::Box::new(call)));
+        self.shared.watch(&self.fence, Action::Call(Box::new(call)));
     }
 
     fn take(&mut self) -> Result<T> {
@@ -85,7 +99,7 @@ impl<T> Future for Transfer<T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
-        self.hub
+        self.shared
             .poll_fence(&self.fence, Some(context.waker()))
             .map(|outcome| outcome.and_then(|()| self.take()))
     }
@@ -100,15 +114,15 @@ impl<T> fmt::Debug for Transfer<T> {
 /// An error that hands back what the call was given. `?` turns it into the plain [`Error`].
 pub struct Rejected<T> {
     error: Error,
-    value: Option<alloc::boxed::Box<T>>,
+    value: Option<Box<T>>,
 }
 
 impl<T> Rejected<T> {
     /// For a value whose copies, if any were queued, are behind `fence`. It is handed back only if
     /// they can be seen to end.
     pub(crate) fn new(error: Error, value: T, fence: Option<Fence>) -> Self {
-        let is_idle =
-            fence.is_none_or(|fence| crate::background::persist(|| fence.synchronize()).is_ok());
+        let is_idle = fence
+            .is_none_or(|fence| crate::base::background::persist(|| fence.synchronize()).is_ok());
         Self { error, value: is_idle.then(|| value.into()) }
     }
 

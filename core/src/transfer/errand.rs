@@ -7,7 +7,7 @@ use core::slice::{from_raw_parts, from_raw_parts_mut};
 use core::sync::atomic::{AtomicUsize, Ordering};
 
 use super::staging::Reader;
-use crate::error::Result;
+use crate::base::error::Result;
 
 const PART: usize = 64 << 10;
 
@@ -113,7 +113,7 @@ mod tests {
     use alloc::vec::Vec;
 
     use super::{PART, Reader, run};
-    use crate::error::Error;
+    use crate::base::error::Error;
 
     const PIECE: usize = 1 << 20;
 

@@ -48,7 +48,7 @@ fn threads() -> &'static [Thread] {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         // A helper that waits for a core delays the copy, so a large machine keeps some for others.
         let working = (cores - cores / 8).min(MOST_THREADS);
-        let count = if crate::sync::IS_MODEL { 0 } else { working - 1 };
+        let count = if crate::base::sync::IS_MODEL { 0 } else { working - 1 };
         let start = |rank| {
             let builder = thread::Builder::new().name("tightfit-copy".into());
             builder.spawn(move || help(rank)).ok().map(|handle| handle.thread().clone())

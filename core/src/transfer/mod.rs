@@ -11,22 +11,21 @@ mod errand;
 #[cfg(feature = "std")]
 mod helpers;
 mod staging;
-#[cfg(feature = "std")]
-mod watcher;
+pub(crate) mod value;
+pub(crate) mod xfeed;
 
 use alloc::vec::Vec;
 
 use bytemuck::Pod;
 pub use completion::{Rejected, Transfer};
 pub(crate) use staging::{Reader, copy_on_host};
-#[cfg(feature = "std")]
-pub(crate) use watcher::{Executor, Watcher};
 
-use crate::buffer::Buffer;
-use crate::error::{Error, Result, same_length};
+use crate::base::error::{Error, Result, same_length};
+use crate::base::report::Caller;
+use crate::handles::buffer::Buffer;
+use crate::handles::stream::Stream;
 use crate::host::{HostBuffer, HostPool};
-use crate::stream::Stream;
-use crate::timeline::Fence;
+use crate::order::timeline::Fence;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Direction {
@@ -69,13 +68,16 @@ impl Stream {
         from.read_with(self, |addr| unsafe { self.read_bytes(addr, bytemuck::cast_slice_mut(to)) })
     }
 
-    /// Copies from a buffer of another runtime, on any device and backend. The bytes pass through
-    /// pinned host memory, in pieces that overlap. It blocks until `from` has been read, on its
-    /// runtime's download stream, and the rest is queued on this stream.
-    pub fn copy_from_peer<T: Pod>(&self, to: &mut Buffer<T>, from: &Buffer<T>) -> Result<()> {
+    /// See [`copy_from_peer`](Self::copy_from_peer). `source` makes a stream of `from`'s runtime.
+    pub(crate) fn copy_through_host<T: Pod>(
+        &self,
+        to: &mut Buffer<T>,
+        from: &Buffer<T>,
+        source: impl FnOnce() -> Result<Stream>,
+    ) -> Result<()> {
         const PIECE: u64 = 16 << 20;
         same_length(from.len(), to.len())?;
-        let (source, size) = (from.stream().runtime().download_stream()?, from.size());
+        let (source, size) = (source()?, from.size());
         // Each side's failure is kept from the other's runtime, which a loss would poison.
         let mut remote = Ok(());
         to.write_with(self, |target| {
@@ -111,7 +113,7 @@ impl Stream {
 impl Stream {
     /// The pinned pool that is nearest to the device.
     pub fn host_pool(&self) -> &HostPool {
-        &self.hub.staging
+        &self.shared.staging
     }
 
     /// Queues replacing a buffer's contents with those of `from`.
@@ -134,14 +136,14 @@ impl Stream {
 
     /// Queues copying a buffer's contents into fresh pinned memory.
     pub fn start_download<T: Pod>(&self, from: &Buffer<T>) -> Result<Transfer<HostBuffer<T>>> {
-        let mut to = self.hub.observe(self.host_pool().uninit(from.len()))?;
+        let mut to = self.shared.pool.observe(self.host_pool().uninit(from.len()))?;
         self.queue_read(&mut to, from)?;
         Ok(self.seal(to))
     }
 
     /// Completes when all work queued so far is done.
     pub fn completion(&self) -> Result<Transfer<()>> {
-        self.hub.observe(self.timeline.refuse_capture())?;
+        self.shared.pool.observe(self.timeline.refuse_capture())?;
         Ok(self.seal(()))
     }
 }
@@ -160,7 +162,7 @@ impl Stream {
         host: &mut HostBuffer<T>,
     ) -> Result<()> {
         host.order(&self.timeline)?;
-        let (stream, span) = (&self.timeline.stream, host.span(&self.hub.device));
+        let (stream, span) = (&self.timeline.stream, host.span(&self.shared.pool.device));
         // SAFETY: the caller's contract, and the fence keeps the host's bytes alive.
         let queued = unsafe {
             match direction {
@@ -171,6 +173,19 @@ impl Stream {
         host.busy_until(self.timeline.fence());
         queued?;
         host.unless_captured(&self.timeline)
+    }
+
+    /// A new buffer with a copy of `from` queued, as [`Buffer::filled`] makes it. The caller keeps
+    /// `from` from being changed until the stream's fence.
+    pub(crate) fn queue_upload(
+        &self,
+        from: &mut HostBuffer<u8>,
+        caller: Caller,
+    ) -> Result<Buffer<u8>> {
+        Buffer::filled(self, from.count(), caller, |addr| {
+            // SAFETY: the block is new, as long as `from`, and this stream's.
+            unsafe { self.enqueue(Direction::Up, addr, from) }
+        })
     }
 
     /// The caller keeps `from` from being changed until the stream's fence, by `start` or `seal`.
@@ -199,13 +214,13 @@ impl Stream {
     /// fail, it is tried again when somebody asks.
     pub(crate) fn mark(&self) -> Fence {
         let fence = self.timeline.fence();
-        let _ = self.hub.observe(fence.record());
+        let _ = self.shared.pool.observe(fence.record());
         fence
     }
 
     /// Locks `value` away until the work so far is done.
     pub(crate) fn seal<T>(&self, value: T) -> Transfer<T> {
-        Transfer::new(&self.hub, self.mark(), value)
+        Transfer::new(&self.shared, self.mark(), value)
     }
 
     /// Runs `queue`, and then locks `value` away, or hands it back with the error.
@@ -231,4 +246,10 @@ impl Stream {
 pub(crate) trait Lent {
     /// Whether a copy may still use it.
     fn is_busy(&self) -> bool;
+}
+
+impl<T> Lent for HostBuffer<T> {
+    fn is_busy(&self) -> bool {
+        self.is_in_flight()
+    }
 }

@@ -5,10 +5,10 @@ use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
 use super::Direction;
-use crate::error::Result;
+use crate::base::error::Result;
+use crate::handles::stream::Stream;
 use crate::host::HostBuffer;
-use crate::stream::Stream;
-use crate::timeline::Fence;
+use crate::order::timeline::Fence;
 
 /// Large enough for the bus, and small enough that little is left when the host's last copy ends.
 const PIECE: usize = 1 << 20;

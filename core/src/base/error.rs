@@ -1,0 +1,312 @@
+//! Every way a call can fail. A message says what happened, with the figures, and what to try.
+
+use alloc::borrow::Cow;
+use alloc::boxed::Box;
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::fmt;
+
+use crate::base::addr::{ByteSize, MAX_ALIGN};
+use crate::base::report::Damage;
+
+/// The result of a tightfit call.
+pub type Result<T, E = Error> = core::result::Result<T, E>;
+
+/// Why a call failed. Except after a lost device, the runtime works on as before.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[non_exhaustive]
+pub enum Error {
+    /// The request could not be served, even after everything possible was reclaimed.
+    OutOfMemory(Box<OutOfMemory>),
+    /// The host could not provide this many bytes.
+    OutOfHostMemory(u64),
+    /// The backend failed.
+    Device(DeviceError),
+    /// No live raw allocation of this runtime starts at the address.
+    UnknownAddress(u64),
+    /// The size of this many elements does not fit in 64 bits.
+    SizeOverflow(usize),
+    /// The alignment is not a power of two, or is above 2 MiB.
+    BadAlignment(u64),
+    /// The two sides of a copy hold different numbers of elements.
+    #[non_exhaustive]
+    LengthMismatch {
+        /// Elements in the source.
+        source: usize,
+        /// Elements in the destination.
+        destination: usize,
+    },
+    /// A buffer, stream or pool belongs to another runtime, device or backend.
+    WrongRuntime,
+    /// The call would have to wait for a stream that is capturing a graph.
+    Capturing,
+    /// A setting is out of range.
+    BadSetting(Cow<'static, str>),
+    /// The allocator kind, the backend or the settings rule this out.
+    Unsupported(Cow<'static, str>),
+    /// The registry has no such device.
+    #[non_exhaustive]
+    UnknownDevice {
+        /// The one asked for.
+        device: usize,
+        /// How many there are.
+        count: usize,
+    },
+    /// A check found guards overwritten.
+    Damaged(Vec<Damage>),
+    /// An array cannot have this shape.
+    BadShape(Cow<'static, str>),
+    /// A value does not have the shape that was expected of it. Both are as they display.
+    #[non_exhaustive]
+    ShapeMismatch {
+        /// The destination's, or the one that was declared.
+        expected: Box<str>,
+        /// The source's, or the data's.
+        found: Box<str>,
+    },
+    /// The item is larger than all that the queue may hold.
+    #[non_exhaustive]
+    ItemTooLarge {
+        /// Its bytes.
+        size: u64,
+        /// The queue's bound.
+        bound: u64,
+    },
+    /// The queue is full or empty, and the call was not to wait.
+    WouldBlock,
+    /// The queue stayed full or empty for as long as the call was to wait.
+    TimedOut,
+    /// The queue is closed and, for a consumer, drained.
+    Closed,
+    /// The same, but a panic on its other side closed it.
+    Abandoned,
+    /// The future was polled again after it had given its result.
+    AlreadyTaken,
+}
+
+impl Error {
+    /// Whether the device is gone for good, so that every later call will fail too.
+    pub fn is_device_lost(&self) -> bool {
+        matches!(self, Self::Device(error) if error.kind == DeviceErrorKind::Lost)
+    }
+
+    pub(crate) fn shape_mismatch(expected: &impl fmt::Display, found: &impl fmt::Display) -> Self {
+        use alloc::string::ToString;
+        Self::ShapeMismatch {
+            expected: expected.to_string().into(),
+            found: found.to_string().into(),
+        }
+    }
+}
+
+pub(crate) fn same_length(source: usize, destination: usize) -> Result<()> {
+    if source == destination { Ok(()) } else { Err(Error::LengthMismatch { source, destination }) }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::OutOfMemory(report) => report.fmt(f),
+            Self::OutOfHostMemory(bytes) => {
+                let advice = "Drop some host buffers, or raise the host pool's limit if it has one";
+                write!(f, "out of host memory: {} requested. {advice}", ByteSize(*bytes))
+            }
+            Self::Device(error) => error.fmt(f),
+            Self::UnknownAddress(addr) => write!(
+                f,
+                "no live raw allocation starts at {addr:#x}: it was freed already, \
+                 is owned by a buffer, or did not come from this runtime"
+            ),
+            Self::SizeOverflow(len) => write!(f, "the size of {len} elements overflows 64 bits"),
+            Self::BadAlignment(align) => write!(
+                f,
+                "cannot align to {align} bytes: use a power of two up to {}, or 256 on the host",
+                ByteSize(MAX_ALIGN)
+            ),
+            Self::LengthMismatch { source, destination } => {
+                write!(f, "cannot copy {source} elements into room for {destination}")
+            }
+            Self::WrongRuntime => f.write_str(
+                "this buffer, stream or pool belongs to another runtime, device or backend",
+            ),
+            Self::Capturing => f.write_str(
+                "cannot wait for a stream that is capturing a graph: \
+                 synchronize it before the capture, or make this call after it",
+            ),
+            Self::BadSetting(why) | Self::Unsupported(why) | Self::BadShape(why) => {
+                f.write_str(why)
+            }
+            Self::UnknownDevice { device, count } => {
+                write!(f, "there is no device {device}: {count} are visible, numbered from 0")
+            }
+            Self::Damaged(found) => found.iter().enumerate().try_for_each(|(index, damage)| {
+                write!(f, "{}{damage}", if index > 0 { "\n" } else { "" })
+            }),
+            Self::ShapeMismatch { expected, found } => {
+                write!(f, "expected the shape {expected}, but found {found}")
+            }
+            Self::ItemTooLarge { size, bound } => {
+                write!(
+                    f,
+                    "an item of {} can never fit a queue of {}: raise its bounds",
+                    ByteSize(*size),
+                    ByteSize(*bound)
+                )
+            }
+            Self::WouldBlock => f.write_str("the queue is not ready"),
+            Self::TimedOut => f.write_str("the queue did not become ready in time"),
+            Self::Closed => f.write_str("the queue is closed"),
+            Self::Abandoned => f.write_str("the queue is closed, because its other side panicked"),
+            Self::AlreadyTaken => f.write_str("the result was taken already"),
+        }
+    }
+}
+
+impl core::error::Error for Error {}
+
+impl From<DeviceError> for Error {
+    fn from(error: DeviceError) -> Self {
+        Self::Device(error)
+    }
+}
+
+/// Why memory ran out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[non_exhaustive]
+pub enum OutOfMemoryKind {
+    /// The request is larger than the limit or the device. No free can help.
+    NeverFits,
+    /// Fewer bytes are free than were asked for.
+    Full,
+    /// Enough bytes are free, but they cannot be joined into one block.
+    Fragmented,
+}
+
+/// The state of the pool when an allocation failed. All figures are bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// The verdict.
+    pub kind: OutOfMemoryKind,
+    /// What was asked for.
+    pub requested: u64,
+    /// The most that the runtime could reserve: its limit, or less if the device has less to give.
+    pub ceiling: u64,
+    /// In live allocations.
+    pub in_use: u64,
+    /// Freed, but out of this request's reach: kept for a graph, a private pool or unfinished work.
+    pub held: u64,
+    /// The rest of the ceiling.
+    pub free: u64,
+    /// The largest free block within the request's reach.
+    pub largest_free_block: u64,
+    /// The driver's own figures, where its pool serves the requests.
+    pub driver_pool: Option<DriverPoolUsage>,
+    /// What holds the memory, as sentences that end the message.
+    pub(crate) brief: String,
+}
+
+/// What a driver says of its own pool, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[non_exhaustive]
+pub struct DriverPoolUsage {
+    /// Taken from the device.
+    pub reserved: u64,
+    /// In allocations.
+    pub in_use: u64,
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [requested, ceiling, in_use, free, largest] =
+            [self.requested, self.ceiling, self.in_use, self.free, self.largest_free_block]
+                .map(ByteSize);
+        write!(f, "out of device memory: {requested} requested, ")?;
+        match self.kind {
+            OutOfMemoryKind::NeverFits => write!(
+                f,
+                "which can never fit in the {ceiling} available. Ask for less, or raise the limit"
+            )?,
+            OutOfMemoryKind::Full => write!(
+                f,
+                "but the pool is full: {in_use} of {ceiling} in use, {free} free. \
+                 Free something, or raise the limit"
+            )?,
+            OutOfMemoryKind::Fragmented => write!(
+                f,
+                "but the pool is fragmented: {free} of {ceiling} free, largest block {largest}. \
+                 Use best-fit on virtual memory, a smaller page size, or a higher limit"
+            )?,
+        }
+        if self.held > 0 {
+            let held = ByteSize(self.held);
+            write!(f, " ({held} more is held for graphs, private pools or capturing streams)")?;
+        }
+        if let Some(DriverPoolUsage { reserved, in_use }) = self.driver_pool {
+            let (reserved, used) = (ByteSize(reserved), ByteSize(in_use));
+            write!(f, ". The driver's pool has {reserved} reserved and {used} in use")?;
+        }
+        f.write_str(&self.brief)
+    }
+}
+
+impl core::error::Error for OutOfMemory {}
+
+/// What a backend's failure means for the runtime.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[non_exhaustive]
+pub enum DeviceErrorKind {
+    /// There is no driver, or no such device.
+    Unavailable,
+    /// The device has no more memory, or no more addresses, to give.
+    OutOfMemory,
+    /// The device is gone for good. The runtime is poisoned and its memory is never reused.
+    Lost,
+    /// The call failed and changed nothing.
+    Failed,
+}
+
+/// A failure of the backend.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceError {
+    kind: DeviceErrorKind,
+    message: Cow<'static, str>,
+}
+
+impl DeviceError {
+    /// The message should name the call and the driver's own code.
+    pub fn new(kind: DeviceErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    /// What the failure means for the runtime.
+    pub fn kind(&self) -> DeviceErrorKind {
+        self.kind
+    }
+}
+
+impl fmt::Display for DeviceError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let lead = match self.kind {
+            DeviceErrorKind::Unavailable => "no usable device",
+            DeviceErrorKind::OutOfMemory => "the device is out of memory",
+            DeviceErrorKind::Lost => "the device is lost",
+            DeviceErrorKind::Failed => "a device call failed",
+        };
+        write!(f, "{lead}: {}", self.message)
+    }
+}
+
+impl core::error::Error for DeviceError {}
+
+#[cfg(feature = "defmt")]
+impl defmt::Format for DeviceError {
+    fn format(&self, f: defmt::Formatter<'_>) {
+        defmt::write!(f, "{}: {=str}", self.kind, &*self.message);
+    }
+}

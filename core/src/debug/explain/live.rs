@@ -1,0 +1,116 @@
+//! Explains a runtime from the blocks that are live in it. Nothing is recorded for this beforehand, so
+//! it costs an allocation nothing.
+
+use alloc::format;
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::fmt;
+
+use super::{Evidence, Groups, Growth, Shortage, Verdict};
+use crate::base::addr::ByteSize;
+use crate::base::error::OutOfMemory;
+use crate::base::report::{Allocation, Site};
+use crate::pool::{Pool, Stats};
+
+/// Groups in a table, and in an error.
+const ROWS: usize = 10;
+const BRIEF_ROWS: usize = 3;
+
+/// What the blocks of a group have in common.
+#[derive(Clone, Debug, PartialEq)]
+enum Key {
+    Site(Site),
+    Size(u64),
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Site(site) => site.fmt(f),
+            Self::Size(size) => write!(f, "{} each", ByteSize(*size)),
+        }
+    }
+}
+
+/// A verdict on a runtime's memory. It displays as a report, with the figures and with the live blocks
+/// by [site](crate::RuntimeBuilder::sites) or else by size.
+#[derive(Clone, Debug)]
+pub struct Explanation {
+    evidence: Evidence,
+    stats: Stats,
+    live: Groups<Key>,
+    /// The blocks that the growth consists of.
+    kept: Option<Groups<Key>>,
+}
+
+fn group<'a>(sorted: impl Iterator<Item = &'a Allocation>) -> Groups<Key> {
+    let keyed = |block: &Allocation| {
+        let size = block.requested_size;
+        (block.site.clone().map_or(Key::Size(size), Key::Site), size)
+    };
+    Groups::of(sorted.map(keyed), ROWS)
+}
+
+impl Explanation {
+    /// `stats` are as the user counts.
+    pub(crate) fn of(
+        pool: &Pool,
+        stats: Stats,
+        mut blocks: Vec<Allocation>,
+        failure: Option<&OutOfMemory>,
+    ) -> Self {
+        blocks
+            .sort_unstable_by(|a, b| (&a.site, a.requested_size).cmp(&(&b.site, b.requested_size)));
+        // Ids count allocations, so a block with an earlier id has been live from that point on.
+        let points @ [first, .., last] = Growth::points(stats.allocations);
+        let floors = points.map(|point| {
+            blocks.iter().filter(|block| block.id <= point).map(|block| block.requested_size).sum()
+        });
+        let kept = group(blocks.iter().filter(|block| first < block.id && block.id <= last));
+        let growth = Growth::of(stats.allocations, floors, kept.blocks, stats.peak_requested);
+        let live = group(blocks.iter());
+        // The pool's own figure leaves out a quarantine, which is emptied before memory runs out.
+        let (shortage, pending) = (failure.map(Shortage::from), pool.stats().pending);
+        let evidence = Evidence { shortage, growth, live: live.bytes, pending, trapped: 0 };
+        Self { evidence, stats, live, kept: growth.map(|_| kept) }
+    }
+
+    /// What is wrong, if anything.
+    pub fn verdict(&self) -> Verdict {
+        self.evidence.verdict()
+    }
+
+    /// Sentences to follow the figures of an error.
+    pub(crate) fn brief(&self) -> String {
+        let mut text = String::new();
+        if let Some(growth) = self.evidence.growth.filter(|_| self.verdict() == Verdict::Leak) {
+            let (from, to) = (ByteSize(growth.from), ByteSize(growth.to));
+            text += &format!(". Memory has grown like a leak, from {from} to {to}");
+        }
+        for (rank, group) in self.live.top.iter().take(BRIEF_ROWS).enumerate() {
+            let lead = if rank == 0 { ". Most is held by: " } else { "; " };
+            text += &match (&group.key, group.blocks, ByteSize(group.bytes)) {
+                (Key::Site(site), _, bytes) => format!("{lead}{bytes} from {site}"),
+                (Key::Size(_), 1, bytes) => format!("{lead}1 block of {bytes}"),
+                (Key::Size(size), count, _) => {
+                    format!("{lead}{count} blocks of {}", ByteSize(*size))
+                }
+            };
+        }
+        text
+    }
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.\n{}\n\n{}", self.evidence.headline(), self.evidence, self.stats)?;
+        let kept = self.kept.iter().map(|kept| (Growth::TITLE, kept));
+        for (title, groups) in [("Live now", &self.live)].into_iter().chain(kept) {
+            if groups.blocks > 0 {
+                write!(f, "\n\n{title}:")?;
+                groups.write_table(f, ROWS, Key::clone)?;
+            }
+        }
+        Ok(())
+    }
+}

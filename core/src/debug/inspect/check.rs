@@ -1,0 +1,120 @@
+//! Checks that make the host wait: those on demand, and the last one at shutdown.
+
+use alloc::format;
+use alloc::string::String;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+
+use super::{Block, Inspection};
+use crate::base::background::persist;
+use crate::base::error::{Error, Result};
+use crate::base::report::{Damage, Report};
+use crate::debug::guard::{MASK, Mask};
+use crate::order::timeline::Fence;
+use crate::pool::{Owner, Users};
+
+fn verdict(found: Vec<Damage>) -> Result<()> {
+    if found.is_empty() { Ok(()) } else { Err(Error::Damaged(found)) }
+}
+
+impl Inspection<'_> {
+    pub fn has_guards(self) -> bool {
+        self.options.guard
+    }
+
+    /// Reads the guards, as they stand after all work queued so far on any stream.
+    fn examine(self, blocks: &[Arc<Block>]) -> Result<Vec<Damage>> {
+        let (mut found, mut bytes) = (Vec::new(), [0; MASK]);
+        let mut read = || {
+            self.pool.all_fences().iter().try_for_each(Fence::synchronize)?;
+            for Block { facts, .. } in blocks.iter().filter(|b| b.is_dressed).map(|b| &**b) {
+                for mask in Mask::guards(facts) {
+                    // SAFETY: the `Arc` keeps the block from the pool, and the work that wrote the
+                    // guards is done.
+                    unsafe { self.pool.device.read(mask.addr, &mut bytes) }?;
+                    found.extend(mask.compare(facts, [&bytes[..]]));
+                }
+            }
+            Ok::<_, Error>(())
+        };
+        self.pool.observe(read()).map(|()| found)
+    }
+
+    fn live_blocks(self) -> Vec<Arc<Block>> {
+        let mut blocks: Vec<_> = self
+            .ledger
+            .with(|ledger| ledger.live.values().map(|(block, _)| block.clone()).collect());
+        blocks.sort_unstable_by_key(|block| block.facts.id);
+        blocks
+    }
+
+    pub fn check(self, addr: u64) -> Result<()> {
+        if addr == 0 {
+            return Ok(());
+        }
+        let block =
+            self.ledger.with(|ledger| ledger.live.get(&addr).map(|(block, _)| block.clone()));
+        verdict(self.examine(&[block.ok_or(Error::UnknownAddress(addr))?])?)
+    }
+
+    pub fn check_all(self) -> Result<()> {
+        self.pool.observe(self.flush())?;
+        verdict(self.examine(&self.live_blocks())?)
+    }
+
+    pub fn free_checked(self, addr: u64, owner: Owner, users: Users) -> Result<()> {
+        if addr == 0 {
+            return Ok(());
+        }
+        let mut freed = self.dismiss(addr, owner, users)?;
+        let found = self.examine(core::slice::from_ref(&freed.block));
+        // A graph may still run, and what it does then is checked as at any free.
+        freed.is_checked = found.is_ok() && freed.users.graphs.is_empty();
+        self.retire(freed);
+        verdict(found?)
+    }
+
+    pub(super) fn write_trace(self) -> Result<(), String> {
+        #[cfg(feature = "std")]
+        self.options.trace.iter().try_for_each(|trace| trace.flush())?;
+        Ok(())
+    }
+
+    /// Says all that is left to say.
+    pub fn shut_down(self) {
+        self.write_trace().unwrap_or_else(|why| self.report(&Report::Incomplete(why)));
+        if self.ledger.with(|ledger| core::mem::replace(&mut ledger.has_shut_down, true)) {
+            return;
+        }
+        let flushed = persist(|| self.flush());
+        let (live, held): (_, Vec<_>) = (
+            self.live_blocks(),
+            self.ledger.with(|l| l.parked.iter().map(|freed| freed.block.clone()).collect()),
+        );
+        let guarded: Vec<_> =
+            live.iter().chain(&held).filter(|_| self.options.guard).cloned().collect();
+        let found =
+            if guarded.is_empty() { Ok(Vec::new()) } else { persist(|| self.examine(&guarded)) };
+        let unseen = self.ledger.with(|ledger| ledger.samples.len() + ledger.quarantine.len())
+            + found.as_ref().map_or(guarded.len(), |_| 0);
+        found.iter().flatten().for_each(|damage| self.report(&Report::Damage(damage.clone())));
+        if unseen > 0 {
+            let why = flushed.and(found).err().unwrap_or(Error::Capturing);
+            self.report(&Report::Incomplete(format!("{unseen} blocks were not checked: {why}")));
+        }
+        if self.options.leaks && !live.is_empty() {
+            self.report(&Report::Leaks(live.iter().map(|block| block.facts.clone()).collect()));
+        }
+    }
+
+    /// Precedes the drop of the pool.
+    pub fn close(self) {
+        if self.options.has_last_words() {
+            self.shut_down();
+        }
+        // The pool must know of the graphs that still use these.
+        for freed in self.ledger.with(|ledger| core::mem::take(&mut ledger.parked)) {
+            self.pool.free_block(freed.block.base, freed.users);
+        }
+    }
+}

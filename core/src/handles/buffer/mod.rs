@@ -1,0 +1,274 @@
+//! Typed device memory that frees itself, and orders the streams that use it.
+
+mod uses;
+
+use core::fmt;
+use core::marker::PhantomData;
+
+use bytemuck::Pod;
+
+use crate::base::addr::{QUANTUM, size_of_array};
+use crate::base::error::Result;
+use crate::base::report::{Allocation, Caller};
+use crate::device::DeviceStream;
+use crate::handles::stream::Stream;
+use crate::pool::{Owner, PrivateKey};
+pub(crate) use uses::Access;
+use uses::Uses;
+
+/// An array in device memory. Made by a [`Stream`], and usable on any stream of the same runtime.
+///
+/// A read waits for the last write, once for each stream; a write waits for all earlier users. The
+/// waits happen on the device. Dropping the buffer returns at once, and its memory is reused only
+/// behind the work that used it. Forgetting it leaks it.
+///
+/// A buffer that is used while its stream captures a graph keeps its memory until the graph is
+/// gone. Buffers that are made during a capture reuse each other's memory and nobody else's. The
+/// runtime cannot see a launch. It takes the graph to be launched on the stream that captured it,
+/// and later uses wait for that stream; but a launch waits for nothing by itself.
+pub struct Buffer<T> {
+    block: Block,
+    len: usize,
+    element: PhantomData<fn() -> T>,
+}
+
+/// A buffer without its type.
+struct Block {
+    stream: Stream,
+    addr: u64,
+    uses: Uses,
+}
+
+impl<T: Pod> Buffer<T> {
+    pub(crate) fn new(stream: &Stream, len: usize, caller: Caller) -> Result<Self> {
+        let bytes = size_of_array::<T>(len)?;
+        let align = QUANTUM.max(align_of::<T>() as u64);
+        let capture = stream.capture()?;
+        let addr = match &capture {
+            None => stream.allocate_as(Owner::Buffer, None, (bytes, align), caller),
+            Some(graph) => {
+                let pool = (PrivateKey::Capture(graph.id), core::slice::from_ref(&graph.alive));
+                stream.allocate_private(Owner::Buffer, pool, (bytes, align), caller)
+            }
+        }?;
+        let uses = Uses::new(&stream.timeline, capture);
+        Ok(Self { block: Block { stream: stream.clone(), addr, uses }, len, element: PhantomData })
+    }
+}
+
+impl Buffer<u8> {
+    /// A new buffer that `queue` writes at its address, on a stream that was just seen not to be
+    /// capturing. It saves the ordering that only a buffer with a past needs.
+    pub(crate) fn filled(
+        stream: &Stream,
+        len: usize,
+        caller: Caller,
+        queue: impl FnOnce(u64) -> Result<()>,
+    ) -> Result<Self> {
+        let addr = stream.allocate_as(Owner::Buffer, None, (len as u64, QUANTUM), caller)?;
+        let queued = (len > 0).then(|| queue(addr));
+        // Only now, so that its write is behind the copy.
+        let block = Block { stream: stream.clone(), addr, uses: Uses::new(&stream.timeline, None) };
+        match stream.shared.pool.observe(queued.transpose()) {
+            Ok(_) => Ok(Self { block, len, element: PhantomData }),
+            Err(error) => {
+                // Another thread may have begun a capture meanwhile, and caught the copy in it.
+                if let Ok(Some(graph)) = stream.capture() {
+                    block.uses.keep_for(graph, Some(&stream.timeline), Access::Write);
+                }
+                Err(error)
+            }
+        }
+    }
+}
+
+impl<T> Buffer<T> {
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The number of bytes.
+    pub fn size(&self) -> u64 {
+        self.len as u64 * size_of::<T>() as u64
+    }
+
+    /// The stream that it was made on.
+    pub fn stream(&self) -> &Stream {
+        &self.block.stream
+    }
+
+    /// Its id and sizes. `None` if it has no bytes.
+    pub fn allocation(&self) -> Option<Allocation> {
+        self.block.stream.shared.allocation(self.block.addr)
+    }
+
+    /// Checks its guards. See [`Runtime::check`](crate::Runtime::check).
+    pub fn check(&self) -> Result<()> {
+        self.block.stream.shared.guarded()?.check(self.block.addr)
+    }
+
+    /// Drops it, but checks its guards first as [`check`](Self::check) does, and returns what that
+    /// finds instead of reporting it. It is freed whatever the result.
+    pub fn free_checked(mut self) -> Result<()> {
+        let Block { stream, addr, uses } = &mut self.block;
+        let inspection = stream.shared.guarded()?;
+        inspection.free_checked(core::mem::take(addr), Owner::Buffer, uses.others(&stream.timeline))
+    }
+
+    /// Its address, which never changes; 0 if it has no bytes. This orders nothing: for work that
+    /// uses the buffer, take the address from [`address_for_read`](Self::address_for_read) or
+    /// [`address_for_write`](Self::address_for_write).
+    pub fn address(&self) -> u64 {
+        self.block.addr
+    }
+
+    /// Where the address is kept, for launch APIs that take arguments by pointer. For backends.
+    #[doc(hidden)]
+    pub fn address_slot(&self) -> &u64 {
+        &self.block.addr
+    }
+
+    /// The address, for work that reads the buffer on `stream`. The stream is made to wait for the
+    /// last write. Queue the work before the buffer is next written or dropped.
+    pub fn address_for_read(&self, stream: &Stream) -> Result<u64> {
+        self.address_for(stream, Access::Read)
+    }
+
+    /// The address, for work that writes the buffer on `stream`. The stream is made to wait for all
+    /// earlier users. Queue the work before the buffer is next used or dropped.
+    pub fn address_for_write(&mut self, stream: &Stream) -> Result<u64> {
+        self.address_for(stream, Access::Write)
+    }
+
+    /// The address, for work on a stream that the runtime has not adopted. Blocks until all earlier
+    /// users are done. Unless the stream is capturing, the caller must wait for its work before the
+    /// buffer is next used or dropped. For backends.
+    #[doc(hidden)]
+    pub fn address_for_stranger(&self, stream: &dyn DeviceStream) -> Result<u64> {
+        self.block
+            .stream
+            .shared
+            .pool
+            .observe(self.block.uses.lend(stream))
+            .map(|()| self.block.addr)
+    }
+
+    /// The same memory as `len` elements of another type, which take up just as many bytes.
+    pub(crate) fn recast<U>(self, len: usize) -> Buffer<U> {
+        debug_assert_eq!(self.size(), len as u64 * size_of::<U>() as u64);
+        Buffer { block: self.block, len, element: PhantomData }
+    }
+
+    /// Like `address_for_read`, for a stream that is known not to be capturing.
+    pub(crate) fn order_for_read(&self, stream: &Stream) -> Result<()> {
+        if self.is_usable_on(stream)? {
+            stream.shared.pool.observe(self.block.uses.enter(&stream.timeline, Access::Read))?;
+        }
+        Ok(())
+    }
+
+    /// Orders `stream` to read the buffer, and runs `queue` with its address unless it is empty. The
+    /// work that this queues is all that later users wait for. It cannot be captured.
+    pub(crate) fn read_with(
+        &self,
+        stream: &Stream,
+        queue: impl FnOnce(u64) -> Result<()>,
+    ) -> Result<()> {
+        self.transfer(stream, Access::Read, queue)
+    }
+
+    /// The same for a write.
+    pub(crate) fn write_with(
+        &mut self,
+        stream: &Stream,
+        queue: impl FnOnce(u64) -> Result<()>,
+    ) -> Result<()> {
+        self.transfer(stream, Access::Write, queue)
+    }
+
+    fn transfer(
+        &self,
+        stream: &Stream,
+        access: Access,
+        queue: impl FnOnce(u64) -> Result<()>,
+    ) -> Result<()> {
+        stream.shared.pool.observe(stream.timeline.refuse_capture())?;
+        if self.is_usable_on(stream)? { self.run(stream, access, queue) } else { Ok(()) }
+    }
+
+    /// Like `read_with` and `write_with`, for work that may be captured. To write, the caller holds the
+    /// buffer exclusively.
+    pub(crate) fn queue_on(
+        &self,
+        stream: &Stream,
+        access: Access,
+        queue: impl FnOnce(u64) -> Result<()>,
+    ) -> Result<()> {
+        if !self.is_usable_on(stream)? {
+            return Ok(());
+        }
+        let Some(graph) = stream.capture()? else { return self.run(stream, access, queue) };
+        let Block { addr, uses, .. } = &self.block;
+        stream
+            .shared
+            .pool
+            .observe(uses.enter_graph(&stream.timeline, access, graph).and_then(|()| queue(*addr)))
+    }
+
+    fn run(
+        &self,
+        stream: &Stream,
+        access: Access,
+        queue: impl FnOnce(u64) -> Result<()>,
+    ) -> Result<()> {
+        let Block { addr, uses, .. } = &self.block;
+        let queued =
+            stream.shared.pool.observe(uses.run(&stream.timeline, access, || queue(*addr)));
+        // Another thread may have begun a capture since the last look, and caught the work in it.
+        if let Some(graph) = stream.capture()? {
+            uses.keep_for(graph, Some(&stream.timeline), access);
+        }
+        queued
+    }
+
+    /// Whether there are any bytes to order. Fails for a stream of another runtime.
+    fn is_usable_on(&self, stream: &Stream) -> Result<bool> {
+        stream.check_runtime(&self.block.stream.shared).map(|()| self.block.addr != 0)
+    }
+
+    fn address_for(&self, stream: &Stream, access: Access) -> Result<u64> {
+        if self.is_usable_on(stream)? {
+            let (uses, user) = (&self.block.uses, &stream.timeline);
+            stream.shared.pool.observe(match stream.capture()? {
+                None => uses.enter(user, access),
+                Some(graph) => uses.enter_graph(user, access, graph),
+            })?;
+        }
+        Ok(self.block.addr)
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        let Stream { shared, timeline, .. } = &self.stream;
+        if self.addr != 0 && !shared.pool.device.is_inherited() {
+            let users = self.uses.others(timeline);
+            match shared.inspection() {
+                None => shared.pool.free_behind(self.addr, users),
+                Some(inspection) => drop(inspection.free(self.addr, Owner::Buffer, users)),
+            }
+        }
+    }
+}
+
+impl<T> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer<{}>[{}] at {:#x}", core::any::type_name::<T>(), self.len, self.block.addr)
+    }
+}

@@ -1,0 +1,226 @@
+//! Who has used a buffer, and whom the next user must wait for.
+//!
+//! A use is noted before its work is queued, and nobody tells us when that has happened. So its
+//! ticket is taken only once Rust's borrows prove it: a write's at the next use of any kind, a read's
+//! at the next write or at the drop. Our own copies are the exception, and have exact tickets.
+
+use alloc::sync::{Arc, Weak};
+use alloc::vec::Vec;
+
+use crate::base::error::Result;
+use crate::base::sync::Lock;
+use crate::device::DeviceStream;
+use crate::order::timeline::{Capture, Fence, Timeline};
+use crate::pool::Users;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Access {
+    Read,
+    Write,
+}
+
+/// A graph that uses the buffer. It may be launched at any time, so its use never ends early.
+#[derive(Clone)]
+struct GraphUse {
+    graph: Capture,
+    /// The branch of the capture that uses the buffer. `None` if not adopted.
+    timeline: Option<Arc<Timeline>>,
+    access: Access,
+}
+
+/// The ticket of a use whose work may not be queued yet.
+const OPEN: u64 = u64::MAX;
+
+struct History {
+    /// The last to write. At first the allocating stream, on which the memory's earlier owner may
+    /// still be at work.
+    writer: Arc<Timeline>,
+    /// The write's ticket. This and the two below may be `OPEN`.
+    written: u64,
+    /// That of the last read on the writer's stream since, or 0.
+    reread: u64,
+    /// The other streams that have read since. Each has waited for the write.
+    readers: Vec<Fence>,
+    graphs: Vec<GraphUse>,
+}
+
+impl History {
+    /// The work outside graphs that an access by `user` must come after.
+    fn conflicts(&mut self, user: Option<&Arc<Timeline>>, access: Access) -> Vec<Fence> {
+        let is_user =
+            |timeline: &Arc<Timeline>| user.is_some_and(|user| Arc::ptr_eq(user, timeline));
+        let closed = |timeline: &Arc<Timeline>, ticket: u64| Fence {
+            timeline: timeline.clone(),
+            ticket: ticket.min(timeline.ticket()),
+        };
+        self.written = self.written.min(self.writer.ticket());
+        let mut fences = Vec::new();
+        if !is_user(&self.writer) {
+            if access == Access::Write && self.reread > 0 {
+                fences.push(closed(&self.writer, self.reread));
+            } else if !self.readers.iter().any(|reader| is_user(&reader.timeline)) {
+                fences.push(closed(&self.writer, self.written));
+            }
+        }
+        if access == Access::Write {
+            let others = self.readers.iter().filter(|reader| !is_user(&reader.timeline));
+            fences.extend(others.map(|reader| closed(&reader.timeline, reader.ticket)));
+        }
+        fences.retain(|fence| !fence.is_done());
+        fences
+    }
+
+    /// The uses by live graphs that an access conflicts with.
+    fn rivals(&mut self, access: Access) -> Vec<GraphUse> {
+        self.graphs.retain(|used| used.graph.is_alive());
+        self.graphs
+            .iter()
+            .filter(|used| access.max(used.access) == Access::Write)
+            .cloned()
+            .collect()
+    }
+
+    fn note(&mut self, user: &Arc<Timeline>, access: Access, ticket: u64) {
+        let is_writer = Arc::ptr_eq(&self.writer, user);
+        if access == Access::Write {
+            if !is_writer {
+                self.writer = user.clone();
+            }
+            (self.written, self.reread) = (ticket, 0);
+            self.readers.clear();
+        } else if is_writer {
+            self.reread = self.reread.max(ticket);
+        } else {
+            Fence { timeline: user.clone(), ticket }.merge_into(&mut self.readers);
+        }
+    }
+
+    fn note_graph(&mut self, new: GraphUse) {
+        let stream = |used: &GraphUse| used.timeline.as_ref().map(Arc::as_ptr);
+        let is_same =
+            |old: &&mut GraphUse| old.graph.id == new.graph.id && stream(old) == stream(&new);
+        match self.graphs.iter_mut().find(is_same) {
+            Some(old) => old.access = old.access.max(new.access),
+            None => self.graphs.push(new),
+        }
+    }
+}
+
+pub(super) struct Uses {
+    history: Lock<History>,
+    /// The capture whose private pool the memory is from.
+    born_in: Option<u64>,
+}
+
+impl Uses {
+    pub fn new(home: &Arc<Timeline>, capture: Option<Capture>) -> Self {
+        let born_in = capture.as_ref().map(|graph| graph.id);
+        // A capture gets clean memory, or memory whose earlier owner is ordered within the graph.
+        let written = if born_in.is_some() { 0 } else { home.ticket() };
+        let mut history = History {
+            writer: home.clone(),
+            written,
+            reread: 0,
+            readers: Vec::new(),
+            graphs: Vec::new(),
+        };
+        if let Some(graph) = capture {
+            history.note_graph(GraphUse {
+                graph,
+                timeline: Some(home.clone()),
+                access: Access::Write,
+            });
+        }
+        Self { history: Lock::new(history), born_in }
+    }
+
+    /// Orders `user`, which is not capturing, behind the uses that conflict with this one, and notes
+    /// it. The note comes after the waits are queued, because it lets another thread's read on that
+    /// stream skip them.
+    pub fn enter(&self, user: &Arc<Timeline>, access: Access) -> Result<()> {
+        self.obstacles(Some(user), access).try_for_each(|fence| fence.order(user))?;
+        self.history.with(|history| history.note(user, access, OPEN));
+        Ok(())
+    }
+
+    /// The same around `queue`, so that the use ends with the work that it queues.
+    pub fn run(
+        &self,
+        user: &Arc<Timeline>,
+        access: Access,
+        queue: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        /// Notes the use even if `queue` fails or panics half way.
+        struct Note<'a>(&'a Uses, &'a Arc<Timeline>, Access);
+        impl Drop for Note<'_> {
+            fn drop(&mut self) {
+                self.0.history.with(|history| history.note(self.1, self.2, self.1.ticket()));
+            }
+        }
+        self.obstacles(Some(user), access).try_for_each(|fence| fence.order(user))?;
+        let _note = Note(self, user, access);
+        queue()
+    }
+
+    /// Like `enter`, for a stream that is capturing `graph`.
+    pub fn enter_graph(&self, user: &Arc<Timeline>, access: Access, graph: Capture) -> Result<()> {
+        let (fences, rivals) = self.history.with(|h| (h.conflicts(None, access), h.rivals(access)));
+        // A graph cannot wait for work outside it, so the host does. Only what its own stream queued
+        // earlier is sure to be ahead of a launch.
+        fences
+            .iter()
+            .filter(|fence| !graph.began_on(&fence.timeline))
+            .try_for_each(Fence::synchronize)?;
+        // Within the graph, a wait is an edge.
+        let branches =
+            rivals.iter().filter(|used| used.graph.id == graph.id).flat_map(|used| &used.timeline);
+        for branch in branches.filter(|branch| !Arc::ptr_eq(branch, user)) {
+            user.stream.wait(&*branch.stream.record()?)?;
+        }
+        self.keep_for(graph, Some(user), access);
+        Ok(())
+    }
+
+    pub fn keep_for(&self, graph: Capture, user: Option<&Arc<Timeline>>, access: Access) {
+        self.history.with(|history| {
+            history.note_graph(GraphUse { graph, timeline: user.cloned(), access })
+        });
+    }
+
+    /// All that an access outside a graph must come after, launches of graphs included.
+    fn obstacles(
+        &self,
+        user: Option<&Arc<Timeline>>,
+        access: Access,
+    ) -> impl Iterator<Item = Fence> {
+        let (mut fences, rivals) =
+            self.history.with(|h| (h.conflicts(user, access), h.rivals(access)));
+        let origins =
+            rivals.iter().flat_map(|used| used.graph.origins.iter().filter_map(Weak::upgrade));
+        fences.extend(origins.map(|timeline| timeline.fence()));
+        fences.into_iter()
+    }
+
+    /// Waits on the host for every user, on behalf of a stream that cannot be tracked.
+    pub fn lend(&self, stranger: &dyn DeviceStream) -> Result<()> {
+        let capture = stranger.capture()?.map(|id| Capture::join(stranger, id)).transpose()?;
+        self.obstacles(None, Access::Write).try_for_each(|fence| fence.synchronize())?;
+        capture.into_iter().for_each(|graph| self.keep_for(graph, None, Access::Write));
+        Ok(())
+    }
+
+    /// Who may still use the memory, apart from the work queued on `home`.
+    pub fn others(&self, home: &Arc<Timeline>) -> Users {
+        // Its own capture may reuse it on its own stream, and keeps it from everybody else.
+        let is_own = |used: &GraphUse| {
+            Some(used.graph.id) == self.born_in
+                && used.timeline.as_ref().is_some_and(|timeline| Arc::ptr_eq(timeline, home))
+        };
+        self.history.with(|history| {
+            let graphs =
+                history.graphs.iter().filter(|used| used.graph.is_alive() && !is_own(used));
+            let graphs = graphs.map(|used| used.graph.clone()).collect();
+            Users { graphs, fences: history.conflicts(Some(home), Access::Write) }
+        })
+    }
+}

@@ -1,0 +1,183 @@
+//! A stream, and what can be allocated on it.
+
+use alloc::sync::{Arc, Weak};
+use core::any::Any;
+use core::fmt;
+use core::panic::Location;
+
+use bytemuck::Pod;
+
+use crate::base::addr::QUANTUM;
+use crate::base::error::{Error, Result, same_length};
+use crate::base::report::Caller;
+use crate::device::DeviceStream;
+use crate::handles::buffer::{Access, Buffer};
+use crate::handles::shared::Shared;
+use crate::heap::LaneId;
+use crate::order::timeline::{Capture, Timeline};
+use crate::pool::{Owner, PrivateKey, Request};
+
+/// An ordered queue of device work, and the place where memory is allocated.
+///
+/// Memory freed on a stream can be reused by that stream at once, and by others when the work ahead
+/// of the free is done. Clones are the same stream.
+#[derive(Clone)]
+pub struct Stream {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) timeline: Arc<Timeline>,
+    pub(crate) lane: LaneId,
+}
+
+/// Safe buffers.
+impl Stream {
+    /// A buffer of `len` elements that holds whatever its memory held before.
+    #[track_caller]
+    pub fn uninit<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        Buffer::new(self, len, Location::caller())
+    }
+
+    /// A buffer of `len` zeros.
+    #[track_caller]
+    pub fn zeros<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        let mut buffer = self.uninit(len)?;
+        self.fill_bytes(&mut buffer, 0)?;
+        Ok(buffer)
+    }
+
+    /// Queues setting every byte of a buffer.
+    pub fn fill_bytes<T: Pod>(&self, to: &mut Buffer<T>, byte: u8) -> Result<()> {
+        let (stream, size) = (&self.timeline.stream, to.size());
+        // SAFETY: `queue_on` orders this stream for the buffer.
+        to.queue_on(self, Access::Write, |addr| Ok(unsafe { stream.fill(addr, size, byte) }?))
+    }
+
+    /// Queues a copy between two buffers of the same length.
+    pub fn copy<T: Pod>(&self, to: &mut Buffer<T>, from: &Buffer<T>) -> Result<()> {
+        same_length(from.len(), to.len())?;
+        let (stream, size) = (&self.timeline.stream, to.size());
+        self.check_runtime(&to.stream().shared)?;
+        from.queue_on(self, Access::Read, |source| {
+            to.queue_on(self, Access::Write, |target| {
+                // SAFETY: `queue_on` orders this stream for both buffers, and two never overlap.
+                Ok(unsafe { stream.copy(target, source, size) }?)
+            })
+        })
+    }
+}
+
+/// Raw memory, for frameworks that track lifetimes themselves. [`Runtime::free`](crate::Runtime::free) gives it back.
+impl Stream {
+    /// Allocates `bytes` at a multiple of 256, for work that is queued on this stream from now on.
+    /// Zero bytes give address 0.
+    ///
+    /// Earlier work on this stream may still be using the memory. So before another stream uses
+    /// it, make that stream wait for this one, and call [`mark_use`](Self::mark_use) on it. Memory
+    /// that a graph captures must stay allocated while the graph lives, or come from a
+    /// [`PrivatePool`](crate::PrivatePool).
+    #[inline]
+    #[track_caller]
+    pub fn allocate(&self, bytes: u64) -> Result<u64> {
+        self.allocate_as(Owner::Raw, None, (bytes, QUANTUM), Location::caller())
+    }
+
+    /// Like [`allocate`](Self::allocate), at a multiple of `align`: a power of two up to 2 MiB.
+    #[track_caller]
+    pub fn allocate_aligned(&self, bytes: u64, align: u64) -> Result<u64> {
+        self.allocate_as(Owner::Raw, None, (bytes, align), Location::caller())
+    }
+
+    /// Notes that this stream uses a raw allocation of another, so that its memory is not reused
+    /// before the work that this stream has queued at the time of the free. Address 0 is ignored.
+    pub fn mark_use(&self, addr: u64) -> Result<()> {
+        match self.shared.inspection() {
+            _ if addr == 0 => Ok(()),
+            Some(inspection) => inspection.mark_use(addr, &self.timeline),
+            None => self.shared.pool.mark_use(addr, &self.timeline),
+        }
+    }
+
+    /// `private` is a lane of a private pool.
+    #[inline]
+    pub(crate) fn allocate_as(
+        &self,
+        owner: Owner,
+        private: Option<LaneId>,
+        (bytes, align): (u64, u64),
+        caller: Caller,
+    ) -> Result<u64> {
+        let (lane, quantum) = (private.unwrap_or(self.lane), self.shared.pool.config.quantum);
+        if (align == QUANTUM || align == quantum)
+            && self.shared.inspector.is_none()
+            && let Some(addr) = self.shared.pool.allocate_warm(lane, bytes, owner)
+        {
+            return Ok(addr.get());
+        }
+        let (timeline, private) = (&self.timeline, private.is_some());
+        let request =
+            Request { bytes, align, quantum, owner, lane, timeline, private, layer: None };
+        self.shared.allocate_fully(request, caller)
+    }
+
+    pub(crate) fn allocate_private(
+        &self,
+        owner: Owner,
+        pool: (PrivateKey, &[Weak<()>]),
+        (bytes, align): (u64, u64),
+        caller: Caller,
+    ) -> Result<u64> {
+        let allocate = |lane| self.allocate_as(owner, Some(lane), (bytes, align), caller);
+        self.shared.pool.with_private_lane(pool, &self.timeline, allocate)
+    }
+}
+
+impl Stream {
+    /// Blocks until all work queued so far is done.
+    pub fn synchronize(&self) -> Result<()> {
+        self.shared.after_wait(self.timeline.fence().synchronize())
+    }
+
+    /// Makes later work on this stream wait for all that `other` has queued so far. The host does
+    /// not wait. Buffers do this by themselves.
+    pub fn wait_for(&self, other: &Stream) -> Result<()> {
+        self.check_runtime(&other.shared)?;
+        let ordered = self
+            .timeline
+            .refuse_capture()
+            .and_then(|()| other.timeline.fence().order(&self.timeline));
+        self.shared.pool.observe(ordered)
+    }
+
+    /// The backend's number for it, as reports and traces show it. Another stream may get the same
+    /// one once this is gone.
+    pub fn id(&self) -> u64 {
+        self.timeline.id
+    }
+
+    /// The backend's own stream, if it is an `S`.
+    pub fn backend<S: DeviceStream>(&self) -> Option<&S> {
+        (&*self.timeline.stream as &dyn Any).downcast_ref()
+    }
+
+    /// The capture that is under way on this stream, if any.
+    pub(crate) fn capture(&self) -> Result<Option<Capture>> {
+        self.shared.pool.observe(self.timeline.capture(|| self.shared.pool.all_fences()))
+    }
+
+    pub(crate) fn check_runtime(&self, shared: &Arc<Shared>) -> Result<()> {
+        if Arc::ptr_eq(&self.shared, shared) { Ok(()) } else { Err(Error::WrongRuntime) }
+    }
+}
+
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.timeline, &other.timeline)
+    }
+}
+
+impl Eq for Stream {}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stream").field("id", &self.timeline.id).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,210 @@
+//! Streams that another library owns, and may destroy as soon as it has freed their memory.
+//!
+//! The pool records events lazily, so it may want a stream long after its last free. It therefore
+//! knows such a stream only as a [`Guest`]. When the last lease ends, the guest lets go of the stream,
+//! and keeps one event that answers for any unfinished work from then on.
+
+use alloc::sync::Arc;
+use core::any::Any;
+use core::task::Poll;
+
+use crate::base::error::{DeviceError, DeviceErrorKind, Error, Result};
+use crate::base::sync::Lock;
+use crate::base::wait::{self, Waiters};
+use crate::device::{DeviceEvent, DeviceMemory, DeviceResult, DeviceStream, GraphToken, HostSpan};
+
+/// Where the end of a guest's work is.
+enum Tail {
+    /// All of it is done.
+    Idle,
+    Lent(Arc<dyn DeviceStream>),
+    Event(Arc<dyn DeviceEvent>),
+    /// A stream of ours, behind the rest. Made only if the runtime has work of its own to queue.
+    StandIn(Arc<dyn DeviceStream>),
+}
+
+struct Stay {
+    device: Arc<dyn DeviceMemory>,
+    tail: Tail,
+    /// The capture that was under way when the stream was lent.
+    lent_in: Option<u64>,
+    leases: usize,
+}
+
+impl Stay {
+    fn record(&mut self) -> DeviceResult<Arc<dyn DeviceEvent>> {
+        if let Tail::Event(event) = &self.tail { Ok(event.clone()) } else { self.queue()?.record() }
+    }
+
+    fn capture(&self) -> DeviceResult<Option<u64>> {
+        if let Tail::Lent(stream) = &self.tail { stream.capture() } else { Ok(None) }
+    }
+
+    fn queue(&mut self) -> DeviceResult<Arc<dyn DeviceStream>> {
+        if let Tail::Lent(stream) | Tail::StandIn(stream) = &self.tail {
+            return Ok(stream.clone());
+        }
+        let lacking = DeviceError::new(DeviceErrorKind::Failed, "there are no streams");
+        let stand_in = self.device.streams().ok_or(lacking)?.create()?;
+        if let Tail::Event(event) = &self.tail {
+            stand_in.wait(&**event)?;
+        }
+        self.tail = Tail::StandIn(stand_in.clone());
+        Ok(stand_in)
+    }
+
+    /// A handle may have passed to a new stream meanwhile, so `stream` goes behind the earlier work.
+    fn arrive(&mut self, stream: Arc<dyn DeviceStream>) -> DeviceResult<()> {
+        if !matches!(self.tail, Tail::Lent(_)) {
+            self.lent_in = stream.capture()?;
+            match (&self.tail, self.lent_in) {
+                (Tail::Idle, _) => {}
+                (_, None) => stream.wait(&*self.record()?)?,
+                // A graph cannot wait for work outside it.
+                (_, Some(_)) => self.record()?.synchronize()?,
+            }
+            self.tail = Tail::Lent(stream);
+        }
+        self.leases += 1;
+        Ok(())
+    }
+
+    fn leave(&mut self) -> Result<()> {
+        self.leases -= 1;
+        if self.leases == 0 {
+            self.tail = match self.capture()? {
+                None => Tail::Event(self.record()?),
+                // The earlier work was done on arrival, and all since is the graph's.
+                capture if capture == self.lent_in => Tail::Idle,
+                Some(_) => return Err(Error::Capturing),
+            };
+        }
+        Ok(())
+    }
+}
+
+/// One queue for the pool, whether or not the other library's stream is there.
+pub(crate) struct Guest {
+    id: u64,
+    /// `None` while a thread has it out, so that a stream is not let go in the middle of a call.
+    stay: Lock<(Option<Stay>, Waiters)>,
+}
+
+impl Guest {
+    pub fn new(device: Arc<dyn DeviceMemory>, id: u64) -> Self {
+        let stay = Stay { device, tail: Tail::Idle, lent_in: None, leases: 0 };
+        Self { id, stay: Lock::new((Some(stay), Waiters::default())) }
+    }
+
+    /// Begins a lease of `stream`.
+    pub fn arrive(&self, stream: Arc<dyn DeviceStream>) -> DeviceResult<()> {
+        self.with(|stay| stay.arrive(stream))
+    }
+
+    /// Ends a lease.
+    pub fn leave(&self) -> Result<()> {
+        self.with(Stay::leave)
+    }
+
+    fn with<R>(&self, call: impl FnOnce(&mut Stay) -> R) -> R {
+        /// Puts it back, also after a panic.
+        struct Out<'a>(&'a Guest, Option<Stay>);
+        impl Drop for Out<'_> {
+            fn drop(&mut self) {
+                let waiters = self.0.stay.with(|(stay, waiters)| {
+                    *stay = self.1.take();
+                    waiters.take()
+                });
+                waiters.wake();
+            }
+        }
+        let stay = wait::block_on(|waker| {
+            self.stay.with(|(stay, waiters)| {
+                stay.take().map(Poll::Ready).unwrap_or_else(|| {
+                    waiters.register(waker);
+                    Poll::Pending
+                })
+            })
+        });
+        call(Out(self, None).1.insert(stay))
+    }
+
+    fn queue<R>(&self, work: impl FnOnce(&dyn DeviceStream) -> DeviceResult<R>) -> DeviceResult<R> {
+        self.with(|stay| work(&*stay.queue()?))
+    }
+}
+
+/// Runs `work` with the backend's own stream, which a guest only wraps.
+pub(crate) fn on_backend<R>(
+    stream: &dyn DeviceStream,
+    work: impl FnOnce(&dyn DeviceStream) -> DeviceResult<R>,
+) -> DeviceResult<R> {
+    match (stream as &dyn Any).downcast_ref::<Guest>() {
+        Some(guest) => guest.queue(work),
+        None => work(stream),
+    }
+}
+
+/// Records an event that is in no graph, and so may be queried. A guest is held throughout, or a
+/// lease that came and went could hide its capture.
+pub(crate) fn record_uncaptured(stream: &dyn DeviceStream) -> Result<Arc<dyn DeviceEvent>> {
+    if let Some(guest) = (stream as &dyn Any).downcast_ref::<Guest>() {
+        return guest.with(|stay| match &stay.tail {
+            Tail::Lent(stream) => record_uncaptured(&**stream),
+            _ => Ok(stay.record()?),
+        });
+    }
+    refuse_capture(stream)?;
+    let event = stream.record()?;
+    // Another thread may have begun a capture meanwhile.
+    refuse_capture(stream).map(|()| event)
+}
+
+/// Fails if work queued now would be captured instead of run.
+pub(crate) fn refuse_capture(stream: &dyn DeviceStream) -> Result<()> {
+    stream.capture()?.map_or(Ok(()), |_| Err(Error::Capturing))
+}
+
+// SAFETY: each call goes to the stream that holds the tail, and each new tail is behind the last.
+// The callers' contracts pass on unchanged.
+unsafe impl DeviceStream for Guest {
+    fn id(&self) -> u64 {
+        self.id
+    }
+
+    fn record(&self) -> DeviceResult<Arc<dyn DeviceEvent>> {
+        self.with(Stay::record)
+    }
+
+    fn wait(&self, event: &dyn DeviceEvent) -> DeviceResult<()> {
+        self.queue(|stream| stream.wait(event))
+    }
+
+    unsafe fn fill(&self, addr: u64, len: u64, byte: u8) -> DeviceResult<()> {
+        // SAFETY: the caller's contract.
+        self.queue(|stream| unsafe { stream.fill(addr, len, byte) })
+    }
+
+    unsafe fn copy(&self, to: u64, from: u64, len: u64) -> DeviceResult<()> {
+        // SAFETY: the caller's contract.
+        self.queue(|stream| unsafe { stream.copy(to, from, len) })
+    }
+
+    unsafe fn upload(&self, to: u64, from: HostSpan) -> DeviceResult<()> {
+        // SAFETY: the caller's contract.
+        self.queue(|stream| unsafe { stream.upload(to, from) })
+    }
+
+    unsafe fn download(&self, to: HostSpan, from: u64) -> DeviceResult<()> {
+        // SAFETY: the caller's contract.
+        self.queue(|stream| unsafe { stream.download(to, from) })
+    }
+
+    fn capture(&self) -> DeviceResult<Option<u64>> {
+        self.with(|stay| stay.capture())
+    }
+
+    fn attach_to_graph(&self, token: GraphToken) -> DeviceResult<()> {
+        self.queue(|stream| stream.attach_to_graph(token))
+    }
+}

@@ -1,0 +1,312 @@
+//! The queue from the host to the device.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::ops::{Deref, DerefMut};
+use core::panic::Location;
+use core::task::{Poll, Waker, ready};
+
+use super::spent::{Remains, SMALL_IF_COPIED_OUT};
+use super::{Feed, Front, Operation, Room, State, queue_methods};
+use crate::base::error::{Error, Result, same_length};
+use crate::base::report::Caller;
+use crate::base::shape::Shape;
+use crate::handles::stream::Stream;
+use crate::host::HostBuffer;
+use crate::transfer::value::{Array, DeviceValue, HostValue, Value};
+use crate::transfer::{Direction, Reader, Rejected, copy_on_host};
+
+/// A FIFO of values on their way to the device. An item's upload starts when it is pushed, and the
+/// consumer's stream waits for it while the host does not. Clones are the same queue.
+///
+/// An item holds its room until the consumer's *stream* has reached it, and not just its thread. So a
+/// host that runs ahead of the device cannot fill memory, and at a depth of 2 one item is computed on
+/// while the next two arrive.
+///
+/// An item below 64 KiB waits in pinned memory instead, and the consumer's own stream copies it. It
+/// gives up its room when it is taken, until the host is 256 such items ahead of the device.
+#[derive(Clone)]
+pub struct Infeed(Arc<Feed<Item>>);
+
+enum Item {
+    Small(HostValue),
+    Large { value: DeviceValue, staging: Vec<HostBuffer<u8>> },
+}
+
+impl Item {
+    fn sizes(&self) -> Vec<usize> {
+        match self {
+            Self::Small(host) => host.arrays().map(|array| array.bytes.count()).collect(),
+            Self::Large { value, .. } => value.arrays().map(|array| array.bytes().len()).collect(),
+        }
+    }
+}
+
+queue_methods!(Infeed);
+
+impl Infeed {
+    /// See [`Self::for_copying_out`].
+    pub(crate) fn copying_out_on(stream: Stream) -> Self {
+        Self(Feed::new(stream, SMALL_IF_COPIED_OUT))
+    }
+
+    fn is_small(&self, bytes: u64) -> bool {
+        bytes < self.0.small
+    }
+
+    /// Copies a value to pinned memory, and queues its upload.
+    #[track_caller]
+    pub fn push<'a, B: AsRef<[u8]> + Sync>(
+        &'a self,
+        value: &'a Value<Array<B>>,
+    ) -> Operation<'a, ()> {
+        let (stream, caller) = (&self.0.stream, Location::caller());
+        Operation::new(move |waker| {
+            let room = ready!(self.room(value.size(), waker))?;
+            let item = if self.is_small(room.bytes) {
+                let mut host = stream.host_value(value)?;
+                for (to, from) in host.arrays_mut().zip(value.arrays()) {
+                    copy_on_host(to.bytes_mut(), from.bytes(), Reader::Device)?;
+                }
+                Item::Small(host)
+            } else {
+                let (mut target, mut staging) =
+                    (stream.uninit_value_for(caller, value)?, Vec::new());
+                for (to, from) in target.arrays_mut().zip(value.arrays()) {
+                    // SAFETY: `write_with` orders the stream, and both arrays have the same shape.
+                    to.bytes_mut().write_with(stream, |addr| unsafe {
+                        stream.stage(addr, from.bytes(), &mut staging)
+                    })?;
+                }
+                stream.mark();
+                Item::Large { value: target, staging }
+            };
+            Poll::Ready(room.commit(item, |item| item).map_err(|(error, _)| error))
+        })
+    }
+
+    /// Takes room for an item, and pinned memory to fill in place. That saves the copy of
+    /// [`push`](Self::push). Items are in the order of their commits.
+    #[track_caller]
+    pub fn reserve<'a>(&'a self, shape: &'a Value<Shape>) -> Operation<'a, Slot<'a>> {
+        let (stream, caller) = (&self.0.stream, Location::caller());
+        Operation::new(move |waker| {
+            let room = ready!(self.room(shape.size(), waker))?;
+            let target =
+                (!self.is_small(room.bytes)).then(|| stream.uninit_value_for(caller, shape));
+            let (target, host) = (target.transpose()?, stream.host_value(shape)?);
+            Poll::Ready(Ok(Slot {
+                infeed: self,
+                shape,
+                host,
+                target,
+                room,
+                _watch: PanicWatch(self),
+            }))
+        })
+    }
+
+    /// Takes the next item's own buffers. Later work on `stream` waits for its upload.
+    #[track_caller]
+    pub fn pop<'a>(&'a self, stream: &'a Stream) -> Operation<'a, DeviceValue> {
+        let caller: Caller = Location::caller();
+        let consume = move |item: &mut Item| match item {
+            Item::Small(host) => stream.queue_upload_value(caller, host).map(Some),
+            Item::Large { value, .. } => {
+                value.arrays().try_for_each(|a| a.bytes().order_for_read(stream)).map(|()| None)
+            }
+        };
+        self.take(stream, consume, |value| value.expect("an item brings a value or is given one"))
+    }
+
+    /// Queues on `stream` a copy of the next item into `to`. If the shapes differ, the item stays.
+    pub fn pop_into<'a>(
+        &'a self,
+        stream: &'a Stream,
+        to: &'a mut DeviceValue,
+    ) -> Operation<'a, ()> {
+        let consume = move |item: &mut Item| match item {
+            Item::Small(host) => stream.queue_write_value(to, host).map(|()| None),
+            Item::Large { value, .. } => stream.copy_value(to, value).map(|()| None),
+        };
+        self.take(stream, consume, drop)
+    }
+
+    /// Like [`pop_into`](Self::pop_into), with an address and a size for each array. For bindings.
+    ///
+    /// # Safety
+    ///
+    /// Those bytes are the device's, and stay `stream`'s to write until the copy is done.
+    #[doc(hidden)]
+    pub unsafe fn pop_into_foreign<'a>(
+        &'a self,
+        stream: &'a Stream,
+        to: &'a [(u64, usize)],
+    ) -> Operation<'a, ()> {
+        let consume = move |item: &mut Item| {
+            let sizes = item.sizes();
+            same_length(sizes.len(), to.len())?;
+            sizes.into_iter().zip(to).try_for_each(|(size, (_, room))| same_length(size, *room))?;
+            let targets = to.iter().filter(|(_, size)| *size > 0).map(|(addr, _)| *addr);
+            let copied = match item {
+                Item::Small(host) => {
+                    let sources = host.arrays_mut().filter(|array| array.bytes.count() > 0);
+                    // SAFETY: the caller's contract, and `take` has refused a capture.
+                    targets.zip(sources).try_for_each(|(addr, from)| unsafe {
+                        stream.enqueue(Direction::Up, addr, &mut from.bytes)
+                    })
+                }
+                Item::Large { value, .. } => {
+                    let sources = value.arrays().map(|a| a.bytes()).filter(|from| !from.is_empty());
+                    targets.zip(sources).try_for_each(|(addr, from)| {
+                        from.read_with(stream, |source| {
+                            // SAFETY: the caller's contract, and `read_with` orders the stream.
+                            Ok(unsafe { stream.timeline.stream.copy(addr, source, from.size()) }?)
+                        })
+                    })
+                }
+            };
+            stream.shared.pool.observe(copied).map(|()| None)
+        };
+        self.take(stream, consume, drop)
+    }
+
+    /// Drops the next item. Unlike a pop, it needs no memory. For bindings.
+    #[doc(hidden)]
+    pub fn discard(&self) -> Operation<'_, ()> {
+        self.take(&self.0.stream, |_| Ok(None), drop)
+    }
+
+    /// `finish` gets the item's own value, or else the one that `consume` made for it.
+    fn take<'a, T: 'a>(
+        &'a self,
+        stream: &'a Stream,
+        mut consume: impl FnMut(&mut Item) -> Result<Option<DeviceValue>> + Send + 'a,
+        finish: fn(Option<DeviceValue>) -> T,
+    ) -> Operation<'a, T> {
+        let mut announced = false;
+        Operation::new(move |waker| {
+            stream.check_runtime(&self.0.stream.shared)?;
+            let mut front: Front<'_, Item> = ready!(self.0.front(&mut announced, waker))?;
+            stream.shared.pool.observe(stream.timeline.refuse_capture())?;
+            let made = consume(front.item_mut())?;
+            let reached = stream.timeline.fence();
+            // A small item's pinned memory comes out too, so that it is dropped outside the lock.
+            let (own, needs_event, _host) =
+                front.take(|item, State { ring, spent, .. }| match item {
+                    Item::Small(host) => {
+                        ring.release(host.size());
+                        (None, spent.add_small(reached, host.size()), Some(host))
+                    }
+                    Item::Large { value, staging } => {
+                        spent.add_large(Remains { reached, bytes: value.size(), staging });
+                        (Some(value), true, None)
+                    }
+                });
+            // Now, so that a producer does not also wait for the work that uses the item.
+            needs_event.then(|| stream.mark());
+            Poll::Ready(Ok(finish(own.or(made))))
+        })
+    }
+
+    fn room(&self, bytes: u64, waker: Option<&Waker>) -> Poll<Result<Room<'_, Item>>> {
+        let feed = &*self.0;
+        loop {
+            if let Poll::Ready(room) = feed.reserve(bytes, waker) {
+                return Poll::Ready(room);
+            }
+            let Some(oldest) = feed.state.with(|state| state.spent.obstacle()) else {
+                return if waker.is_some() { Poll::Pending } else { feed.reserve(bytes, None) };
+            };
+            ready!(feed.stream.shared.poll_fence(&oldest, waker))?;
+            // The pinned memory goes back first, so that whoever gets the room finds it in the pool.
+            let (large, _small) = feed.state.with(|state| state.spent.take_reached());
+            let mut sizes = Vec::with_capacity(large.len());
+            for Remains { bytes, staging, .. } in large {
+                staging.into_iter().for_each(HostBuffer::drop_polling);
+                sizes.push(bytes);
+            }
+            feed.stream.host_pool().collect();
+            feed.change(|state| sizes.into_iter().for_each(|bytes| state.ring.release(bytes)));
+        }
+    }
+}
+
+/// Room in an infeed, with pinned memory to fill. It dereferences to that [`HostValue`], whose
+/// contents are arbitrary at first.
+///
+/// Dropping it gives the room back. If a panic drops it, the queue closes with [`Error::Abandoned`].
+/// A commit takes the memory along:
+///
+/// ```compile_fail,E0382
+/// # fn f(mut slot: tightfit_core::Slot<'_>) {
+/// let _ = slot.commit();
+/// slot.arrays_mut().for_each(|array| array.bytes_mut().fill(0));
+/// # }
+/// ```
+#[must_use = "nothing is queued until the slot is committed"]
+pub struct Slot<'a> {
+    infeed: &'a Infeed,
+    shape: &'a Value<Shape>,
+    host: HostValue,
+    /// `None` for a small item.
+    target: Option<DeviceValue>,
+    _watch: PanicWatch<'a>,
+    room: Room<'a, Item>,
+}
+
+struct PanicWatch<'a>(&'a Infeed);
+
+impl Drop for PanicWatch<'_> {
+    fn drop(&mut self) {
+        if crate::base::sync::is_panicking() {
+            self.0.0.close(Error::Abandoned);
+        }
+    }
+}
+
+impl Slot<'_> {
+    /// Starts the upload and queues the item. It does not wait. On an error the room is given back,
+    /// and the error holds the filled memory.
+    pub fn commit(self) -> Result<(), Rejected<HostValue>> {
+        let Self { infeed, shape, mut host, mut target, room, .. } = self;
+        let stream = &infeed.0.stream;
+        // Another value may have been put in its place.
+        if let Err(error) = shape.accept(&host) {
+            return Err(stream.reject(error, host));
+        }
+        if let Some(target) = &mut target {
+            if let Err(error) = stream.queue_write_value(target, &mut host) {
+                return Err(stream.reject(error, host));
+            }
+            stream.mark();
+        }
+        let build = |host: HostValue| match target {
+            Some(value) => {
+                Item::Large { value, staging: host.into_arrays().map(|a| a.bytes).collect() }
+            }
+            None => Item::Small(host),
+        };
+        room.commit(host, build).map_err(|(error, host)| stream.reject(error, host))
+    }
+}
+
+impl Deref for Slot<'_> {
+    type Target = HostValue;
+
+    fn deref(&self) -> &HostValue {
+        &self.host
+    }
+}
+
+impl DerefMut for Slot<'_> {
+    fn deref_mut(&mut self) -> &mut HostValue {
+        &mut self.host
+    }
+}
+
+impl core::fmt::Debug for Slot<'_> {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        f.debug_tuple("Slot").field(&self.host).finish()
+    }
+}

@@ -1,0 +1,278 @@
+//! Infeed and outfeed: bounded queues of values between the host and a device.
+//!
+//! This file is what the two share: the ring under its lock, who waits for it, and the hooks. Room
+//! and the front item are held by guards, so that an error or a panic gives them back.
+
+mod infeed;
+mod operation;
+mod outfeed;
+mod ring;
+mod spent;
+
+use alloc::sync::Arc;
+use core::task::{Poll, Waker};
+
+pub use infeed::{Infeed, Slot};
+pub use operation::Operation;
+pub use outfeed::Outfeed;
+use ring::Ring;
+use spent::Spent;
+
+use crate::base::error::{DeviceError, Error, Result};
+use crate::base::sync::Lock;
+use crate::base::wait::Waiters;
+use crate::handles::stream::Stream;
+use crate::pool::Mourner;
+
+type Hook = Arc<dyn Fn() + Send + Sync>;
+
+struct State<T> {
+    ring: Ring<T>,
+    /// Only the infeed has any.
+    spent: Spent,
+    producers: Waiters,
+    consumers: Waiters,
+    on_empty: Option<Hook>,
+    before_pop: Option<Hook>,
+}
+
+struct Feed<T> {
+    stream: Stream,
+    /// The infeed's items are small below this.
+    small: u64,
+    state: Lock<State<T>>,
+}
+
+impl<T: Send + 'static> Feed<T> {
+    fn new(stream: Stream, small: u64) -> Arc<Self> {
+        let state = State {
+            ring: Ring::new(2),
+            spent: Spent::default(),
+            producers: Waiters::default(),
+            consumers: Waiters::default(),
+            on_empty: None,
+            before_pop: None,
+        };
+        let feed = Arc::new(Self { stream, small, state: Lock::new(state) });
+        feed.stream.shared.pool.tell_of_loss(Arc::downgrade(&feed) as _);
+        feed
+    }
+}
+
+impl<T> Feed<T> {
+    /// Runs a change that may let either side go on.
+    fn change<R>(&self, section: impl FnOnce(&mut State<T>) -> R) -> R {
+        let (result, waiters) =
+            self.state.with(|s| (section(s), [s.producers.take(), s.consumers.take()]));
+        waiters.into_iter().for_each(Waiters::wake);
+        result
+    }
+
+    fn close(&self, reason: Error) {
+        self.change(|state| state.ring.close(reason));
+    }
+
+    fn set_bounds(&self, items: usize, bytes: u64) -> Result<()> {
+        if items == 0 {
+            return Err(Error::BadSetting("a queue must hold at least one item".into()));
+        }
+        self.change(|state| (state.ring.most_items, state.ring.most_bytes) = (items, bytes));
+        Ok(())
+    }
+
+    fn reserve(&self, bytes: u64, waker: Option<&Waker>) -> Poll<Result<Room<'_, T>>> {
+        let reserved = self.state.with(|state| {
+            let reserved = match state.spent.is_lagging() {
+                true => state
+                    .ring
+                    .check_open()
+                    .map_or_else(|closed| Poll::Ready(Err(closed)), |()| Poll::Pending),
+                false => state.ring.reserve(bytes),
+            };
+            waker
+                .filter(|_| reserved.is_pending())
+                .inspect(|waker| state.producers.register(waker));
+            reserved
+        });
+        reserved.map_ok(|()| Room { feed: self, bytes })
+    }
+
+    /// The front item. `announced` makes the hook run once for an operation, however often it polls.
+    fn front(&self, announced: &mut bool, waker: Option<&Waker>) -> Poll<Result<Front<'_, T>>> {
+        let lent = loop {
+            let outcome = self.state.with(|state| {
+                let hook = state.before_pop.as_ref().filter(|_| !*announced);
+                hook.map_or(Ok(()), |hook| Err(hook.clone()))?;
+                let lent = state.ring.lend();
+                waker
+                    .filter(|_| lent.is_pending())
+                    .inspect(|waker| state.consumers.register(waker));
+                Ok::<_, Hook>(lent)
+            });
+            *announced = true;
+            match outcome {
+                Ok(lent) => break lent,
+                Err(hook) => hook(),
+            }
+        };
+        lent.map_ok(|item| Front { feed: self, item: Some(item) })
+    }
+}
+
+impl<T: Send> Mourner for Feed<T> {
+    fn device_lost(&self, error: DeviceError) {
+        self.close(error.into());
+    }
+}
+
+/// Room for one item, which is given back unless the item is committed.
+struct Room<'a, T> {
+    feed: &'a Feed<T>,
+    bytes: u64,
+}
+
+impl<T> Room<'_, T> {
+    /// Queues the item that `build` makes of `parts`. If the queue has closed, hands those back.
+    fn commit<P>(self, parts: P, build: impl FnOnce(P) -> T) -> Result<(), (Error, P)> {
+        // Unused, `build` is dropped outside the lock with whatever it owns.
+        let consumers = self
+            .feed
+            .state
+            .with(|state| match state.ring.check_open() {
+                Ok(()) => {
+                    state.ring.push(build(parts));
+                    Ok(state.consumers.take())
+                }
+                Err(error) => Err((error, parts, build)),
+            })
+            .map_err(|(error, parts, _)| (error, parts))?;
+        core::mem::forget(self);
+        consumers.wake();
+        Ok(())
+    }
+}
+
+impl<T> Drop for Room<'_, T> {
+    fn drop(&mut self) {
+        self.feed.change(|state| state.ring.release(self.bytes));
+    }
+}
+
+/// The front item, which is put back unless it is taken.
+struct Front<'a, T> {
+    feed: &'a Feed<T>,
+    /// `None` only once taken.
+    item: Option<T>,
+}
+
+impl<T> Front<'_, T> {
+    fn item(&self) -> &T {
+        self.item.as_ref().expect("taking the item consumes the guard")
+    }
+
+    fn item_mut(&mut self) -> &mut T {
+        self.item.as_mut().expect("taking the item consumes the guard")
+    }
+
+    /// Keeps the item. `keep` runs under the lock, and settles what becomes of its room.
+    fn take<R>(mut self, keep: impl FnOnce(T, &mut State<T>) -> R) -> R {
+        let item = self.item.take().expect("taking the item consumes the guard");
+        let (result, hook) = self.feed.change(|state| {
+            state.ring.settle(None);
+            (keep(item, state), state.on_empty.clone().filter(|_| state.ring.len() == 0))
+        });
+        hook.inspect(|hook| hook());
+        result
+    }
+}
+
+impl<T> Drop for Front<'_, T> {
+    fn drop(&mut self) {
+        if let Some(item) = self.item.take() {
+            self.feed.change(|state| state.ring.settle(Some(item)));
+        }
+    }
+}
+
+/// Closes a queue when dropped, so that the other side never waits for a thread that has gone. After
+/// a panic that side gets [`Error::Abandoned`] instead of [`Error::Closed`].
+#[must_use = "the queue is closed when the guard is dropped"]
+pub struct CloseGuard(alloc::boxed::Box<dyn Fn(Error) + Send + Sync>);
+
+impl Drop for CloseGuard {
+    fn drop(&mut self) {
+        self.0(if crate::base::sync::is_panicking() { Error::Abandoned } else { Error::Closed });
+    }
+}
+
+impl core::fmt::Debug for CloseGuard {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        f.debug_struct("CloseGuard").finish_non_exhaustive()
+    }
+}
+
+/// The methods that both queues have. Each is a tuple struct over its `Arc<Feed<_>>`.
+macro_rules! queue_methods {
+    ($name:ident) => {
+        impl $name {
+            pub(crate) fn on(stream: Stream) -> Self {
+                Self(Feed::new(stream, super::spent::SMALL))
+            }
+
+            /// The most items and bytes that it holds. The default is 2 items, of any size. A single
+            /// item above `bytes` is refused.
+            pub fn set_bounds(&self, items: usize, bytes: u64) -> Result<()> {
+                self.0.set_bounds(items, bytes)
+            }
+
+            /// Calls `hook` on the consumer's thread whenever taking an item leaves the queue empty.
+            /// It replaces any earlier one. A hook that owns the queue keeps it alive for good.
+            pub fn on_empty(&self, hook: impl Fn() + Send + Sync + 'static) {
+                let hook: super::Hook = Arc::new(hook);
+                drop(self.0.state.with(|state| state.on_empty.replace(hook)));
+            }
+
+            /// Calls `hook` on the consumer's thread at the start of each attempt to take an item,
+            /// even if there is none, so it may push one. Otherwise like [`on_empty`](Self::on_empty).
+            pub fn before_pop(&self, hook: impl Fn() + Send + Sync + 'static) {
+                let hook: super::Hook = Arc::new(hook);
+                drop(self.0.state.with(|state| state.before_pop.replace(hook)));
+            }
+
+            /// Ends the queue for good. Pushes fail with [`Error::Closed`] from now on, and pops once
+            /// the items already in it are taken.
+            pub fn close(&self) {
+                self.0.close(Error::Closed);
+            }
+
+            /// A guard that closes the queue when it is dropped, also by a panic.
+            pub fn close_on_drop(&self) -> super::CloseGuard {
+                let feed = self.0.clone();
+                super::CloseGuard(alloc::boxed::Box::new(move |reason| feed.close(reason)))
+            }
+
+            /// The items that wait to be taken.
+            pub fn len(&self) -> usize {
+                self.0.state.with(|state| state.ring.len())
+            }
+
+            /// Whether there are none.
+            pub fn is_empty(&self) -> bool {
+                self.len() == 0
+            }
+
+            /// The stream that its copies run on.
+            pub fn stream(&self) -> &Stream {
+                &self.0.stream
+            }
+        }
+
+        impl core::fmt::Debug for $name {
+            fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+                f.debug_struct(stringify!($name)).field("len", &self.len()).finish_non_exhaustive()
+            }
+        }
+    };
+}
+
+use queue_methods;

@@ -1,0 +1,77 @@
+//! The queue from the device to the host.
+
+use alloc::sync::Arc;
+use core::task::{Poll, Waker, ready};
+
+use super::{Feed, Front, Operation, queue_methods};
+use crate::base::error::{Error, Result};
+use crate::handles::stream::Stream;
+use crate::order::timeline::Fence;
+use crate::transfer::value::{Array, DeviceValue, HostValue, Value};
+use crate::transfer::{Reader, copy_on_host};
+
+/// A FIFO of values on their way to the host. An item's download is queued when it is pushed, behind
+/// the work that writes it, and it holds its room until it is taken. Clones are the same queue.
+#[derive(Clone)]
+pub struct Outfeed(Arc<Feed<Item>>);
+
+struct Item {
+    /// Not to be read before `arrived`.
+    value: HostValue,
+    arrived: Fence,
+}
+
+queue_methods!(Outfeed);
+
+impl Outfeed {
+    /// Queues the download of a value as it stands after the work queued so far. The value may be
+    /// written or dropped right afterwards.
+    pub fn push<'a>(&'a self, value: &'a DeviceValue) -> Operation<'a, ()> {
+        Operation::new(move |waker| {
+            let (room, stream) = (ready!(self.0.reserve(value.size(), waker))?, &self.0.stream);
+            let item = Item { value: stream.queue_download_value(value)?, arrived: stream.mark() };
+            Poll::Ready(room.commit(item, |item| item).map_err(|(error, _)| error))
+        })
+    }
+
+    /// Takes the next item, in fresh pinned memory, once it has arrived.
+    pub fn pop(&self) -> Operation<'_, HostValue> {
+        let mut announced = false;
+        Operation::new(move |waker| self.arrived(&mut announced, waker).map_ok(take))
+    }
+
+    /// Copies the next item into `to`, once it has arrived. If the shapes differ, the item stays.
+    pub fn pop_into<'a, B: AsMut<[u8]> + Send>(
+        &'a self,
+        to: &'a mut Value<Array<B>>,
+    ) -> Operation<'a, ()> {
+        let mut announced = false;
+        Operation::new(move |waker| {
+            let front = ready!(self.arrived(&mut announced, waker))?;
+            to.accept(&front.item().value)?;
+            for (to, from) in to.arrays_mut().zip(front.item().value.arrays()) {
+                copy_on_host(to.bytes_mut(), from.bytes(), Reader::Host)?;
+            }
+            take(front);
+            Poll::Ready(Ok(()))
+        })
+    }
+
+    fn arrived(
+        &self,
+        announced: &mut bool,
+        waker: Option<&Waker>,
+    ) -> Poll<Result<Front<'_, Item>>> {
+        let front = ready!(self.0.front(announced, waker))?;
+        ready!(self.0.stream.shared.poll_fence(&front.item().arrived, waker))?;
+        Poll::Ready(Ok(front))
+    }
+}
+
+fn take(front: Front<'_, Item>) -> HostValue {
+    let item = front.take(|item, state| {
+        state.ring.release(item.value.size());
+        item
+    });
+    item.value
+}

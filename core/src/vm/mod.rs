@@ -1,0 +1,3 @@
+//! What stands behind addresses.
+
+pub(crate) mod regions;
