@@ -325,3 +325,65 @@ fn typed_state_is_made_once_and_dropped_with_the_runtime() {
     assert_eq!((made.into_inner(), state.strong_count()), (1, 0));
     assert_eq!((gpu.usage().bytes, gpu.usage().pinned_bytes), (0, 0));
 }
+
+#[test]
+fn streams_that_only_read_a_long_lived_buffer_are_let_go() {
+    for is_synchronized in [true, false] {
+        let gpu = mock::Device::new();
+        let runtime = gpu.builder().build().unwrap();
+        let weights = runtime.stream().unwrap().upload(&[7u8; 256]).unwrap();
+        let serve = |_| {
+            let stream = runtime.stream().unwrap();
+            let mut reply = stream.uninit(256).unwrap();
+            stream.copy(&mut reply, &weights).unwrap();
+            if is_synchronized {
+                stream.synchronize().unwrap();
+            } else {
+                // The work ends without the runtime's hearing of it.
+                stream.backend::<mock::Stream>().unwrap().synchronize().unwrap();
+            }
+            stream.id()
+        };
+        let ids: std::collections::BTreeSet<u64> = (0..300).map(serve).collect();
+        let kept = ids.iter().filter(|&&id| runtime.adopted(id).is_some()).count();
+        assert!(kept <= 24, "{kept} streams are kept");
+        assert_eq!(gpu.check(), Ok(()));
+    }
+}
+
+#[test]
+fn a_read_costs_no_more_driver_calls_among_many_unfinished_readers() {
+    let gpu = mock::Device::new();
+    let runtime = gpu.builder().build().unwrap();
+    let writer = runtime.stream().unwrap();
+    let (hold, weights) = (gpu.hold(&writer), writer.zeros::<u8>(256).unwrap());
+    let streams: Vec<_> = (0..300).map(|_| runtime.stream().unwrap()).collect();
+    let mut replies: Vec<_> = streams.iter().map(|stream| stream.uninit(256).unwrap()).collect();
+    let before = gpu.usage().calls;
+    streams.iter().zip(&mut replies).for_each(|(stream, to)| stream.copy(to, &weights).unwrap());
+    let calls = (gpu.usage().calls - before) / 300;
+    drop(hold);
+    assert!(calls <= 16, "{calls} calls for each read");
+}
+
+#[test]
+fn a_write_waits_for_slow_and_late_readers_among_many_that_have_finished() {
+    let gpu = mock::Device::new();
+    let runtime = gpu.builder().build().unwrap();
+    let [writer, slow, late] = [(); 3].map(|()| runtime.stream().unwrap());
+    let mut weights = writer.upload(&[7u8; 256]).unwrap();
+    let (hold, mut reply) = (gpu.hold(&slow), slow.uninit(256).unwrap());
+    slow.copy(&mut reply, &weights).unwrap();
+    let addr = weights.address_for_read(&late).unwrap();
+    late.synchronize().unwrap();
+    let foreign = late.backend::<mock::Stream>().unwrap().clone();
+    drop(late);
+    for _ in 0..50 {
+        assert_eq!(runtime.stream().unwrap().download(&weights).unwrap(), [7; 256]);
+    }
+    foreign.launch("late read", move |memory| drop(memory.read::<u8>(addr, 256))).unwrap();
+    writer.fill_bytes(&mut weights, 0).unwrap();
+    drop(hold);
+    runtime.synchronize().unwrap();
+    assert_eq!((slow.download(&reply).unwrap(), gpu.check()), (vec![7; 256], Ok(())));
+}

@@ -4,6 +4,7 @@
 //! ticket is taken only once Rust's borrows prove it: a write's at the next use of any kind, a read's
 //! at the next write or at the drop. Our own copies are the exception, and have exact tickets.
 
+use alloc::collections::BTreeMap;
 use alloc::sync::{Arc, Weak};
 use alloc::vec::Vec;
 
@@ -30,6 +31,13 @@ struct GraphUse {
 
 /// The ticket of a use whose work may not be queued yet.
 const OPEN: u64 = u64::MAX;
+/// A buffer with no more readers than this never asks whether they have finished.
+const FEW_READERS: usize = 8;
+
+/// Tells streams apart. The id comes first, so that the order is the same in every run.
+fn key(timeline: &Arc<Timeline>) -> (u64, usize) {
+    (timeline.id, Arc::as_ptr(timeline).addr())
+}
 
 struct History {
     /// The last to write. At first the allocating stream, on which the memory's earlier owner may
@@ -40,7 +48,9 @@ struct History {
     /// That of the last read on the writer's stream since, or 0.
     reread: u64,
     /// The other streams that have read since. Each has waited for the write.
-    readers: Vec<Fence>,
+    readers: BTreeMap<(u64, usize), Fence>,
+    /// With more readers than this, the finished ones are let go.
+    prune_above: usize,
     graphs: Vec<GraphUse>,
 }
 
@@ -58,12 +68,12 @@ impl History {
         if !is_user(&self.writer) {
             if access == Access::Write && self.reread > 0 {
                 fences.push(closed(&self.writer, self.reread));
-            } else if !self.readers.iter().any(|reader| is_user(&reader.timeline)) {
+            } else if !user.is_some_and(|user| self.readers.contains_key(&key(user))) {
                 fences.push(closed(&self.writer, self.written));
             }
         }
         if access == Access::Write {
-            let others = self.readers.iter().filter(|reader| !is_user(&reader.timeline));
+            let others = self.readers.values().filter(|reader| !is_user(&reader.timeline));
             fences.extend(others.map(|reader| closed(&reader.timeline, reader.ticket)));
         }
         fences.retain(|fence| !fence.is_done());
@@ -86,12 +96,14 @@ impl History {
             if !is_writer {
                 self.writer = user.clone();
             }
-            (self.written, self.reread) = (ticket, 0);
+            (self.written, self.reread, self.prune_above) = (ticket, 0, FEW_READERS);
             self.readers.clear();
         } else if is_writer {
             self.reread = self.reread.max(ticket);
         } else {
-            Fence { timeline: user.clone(), ticket }.merge_into(&mut self.readers);
+            let first = || Fence { timeline: user.clone(), ticket };
+            let reader = self.readers.entry(key(user)).or_insert_with(first);
+            reader.ticket = reader.ticket.max(ticket);
         }
     }
 
@@ -121,7 +133,8 @@ impl Uses {
             writer: home.clone(),
             written,
             reread: 0,
-            readers: Vec::new(),
+            readers: BTreeMap::new(),
+            prune_above: FEW_READERS,
             graphs: Vec::new(),
         };
         if let Some(graph) = capture {
@@ -138,7 +151,7 @@ impl Uses {
     /// it. The note comes after the waits are queued, because it lets another thread's read on that
     /// stream skip them.
     pub fn enter(&self, user: &Arc<Timeline>, access: Access) -> Result<()> {
-        self.obstacles(Some(user), access).try_for_each(|fence| fence.order(user))?;
+        self.order(user, access)?;
         self.history.with(|history| history.note(user, access, OPEN));
         Ok(())
     }
@@ -157,9 +170,36 @@ impl Uses {
                 self.0.history.with(|history| history.note(self.1, self.2, self.1.ticket()));
             }
         }
-        self.obstacles(Some(user), access).try_for_each(|fence| fence.order(user))?;
+        self.order(user, access)?;
         let _note = Note(self, user, access);
         queue()
+    }
+
+    fn order(&self, user: &Arc<Timeline>, access: Access) -> Result<()> {
+        let (obstacles, is_crowded) = self.obstacles(Some(user), access);
+        if is_crowded && access == Access::Read {
+            self.prune_readers()?;
+        }
+        obstacles.iter().try_for_each(|fence| fence.order(user))
+    }
+
+    /// Lets go of the streams whose reads are done. It runs when their number has grown by half, so
+    /// each pays a constant share. An open read stays, because its work may be queued at any time.
+    #[cold]
+    fn prune_readers(&self) -> Result<()> {
+        // These copies also keep any stream from being dropped under the lock.
+        let closed: Vec<Fence> = self.history.with(|history| {
+            history.readers.values().filter(|reader| reader.ticket != OPEN).cloned().collect()
+        });
+        closed.iter().try_for_each(|reader| reader.poll().map(drop))?;
+        self.history.with(|history| {
+            history.readers.retain(|_, reader| !reader.is_done());
+            // Less than double: an event that was only just recorded is rarely complete, so the new
+            // readers stay for one more round, and must not make each round longer than the last.
+            let left = history.readers.len();
+            history.prune_above = left + FEW_READERS.max(left / 2);
+        });
+        Ok(())
     }
 
     /// Like `enter`, for a stream that is capturing `graph`.
@@ -187,24 +227,22 @@ impl Uses {
         });
     }
 
-    /// All that an access outside a graph must come after, launches of graphs included.
-    fn obstacles(
-        &self,
-        user: Option<&Arc<Timeline>>,
-        access: Access,
-    ) -> impl Iterator<Item = Fence> {
-        let (mut fences, rivals) =
-            self.history.with(|h| (h.conflicts(user, access), h.rivals(access)));
+    /// All that an access outside a graph must come after, launches of graphs included, and whether
+    /// it is time to prune the readers.
+    fn obstacles(&self, user: Option<&Arc<Timeline>>, access: Access) -> (Vec<Fence>, bool) {
+        let (mut fences, rivals, is_crowded) = self.history.with(|h| {
+            (h.conflicts(user, access), h.rivals(access), h.readers.len() > h.prune_above)
+        });
         let origins =
             rivals.iter().flat_map(|used| used.graph.origins.iter().filter_map(Weak::upgrade));
         fences.extend(origins.map(|timeline| timeline.fence()));
-        fences.into_iter()
+        (fences, is_crowded)
     }
 
     /// Waits on the host for every user, on behalf of a stream that cannot be tracked.
     pub fn lend(&self, stranger: &dyn DeviceStream) -> Result<()> {
         let capture = stranger.capture()?.map(|id| Capture::join(stranger, id)).transpose()?;
-        self.obstacles(None, Access::Write).try_for_each(|fence| fence.synchronize())?;
+        self.obstacles(None, Access::Write).0.iter().try_for_each(Fence::synchronize)?;
         capture.into_iter().for_each(|graph| self.keep_for(graph, None, Access::Write));
         Ok(())
     }
