@@ -205,8 +205,40 @@ pub struct OutOfMemory {
     pub largest_free_block: u64,
     /// The driver's own figures, where its pool serves the requests.
     pub driver_pool: Option<DriverPoolUsage>,
+    pub(crate) remedies: Remedies,
     /// What holds the memory, as sentences that end the message.
     pub(crate) brief: String,
+}
+
+/// The changes of settings that are still open, and might have served the request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+pub(crate) struct Remedies {
+    pub best_fit: bool,
+    pub virtual_memory: bool,
+    pub smaller_pages: bool,
+    pub higher_limit: bool,
+}
+
+impl OutOfMemory {
+    /// What to try, as a sentence without its full stop.
+    pub(crate) fn advice(&self) -> String {
+        let (open, is_fragmented) = (self.remedies, self.kind == OutOfMemoryKind::Fragmented);
+        let first = match self.kind {
+            OutOfMemoryKind::NeverFits => "Ask for less",
+            OutOfMemoryKind::Full => "Free something",
+            OutOfMemoryKind::Fragmented => "Free the blocks between the holes",
+        };
+        let options = [
+            (true, first),
+            (is_fragmented && open.best_fit, "use the allocator best-fit"),
+            (is_fragmented && open.virtual_memory, "turn virtual memory on"),
+            (is_fragmented && open.smaller_pages, "set a smaller page size"),
+            (open.higher_limit, "raise the limit"),
+        ];
+        let options = options.into_iter().filter_map(|(applies, words)| applies.then_some(words));
+        options.collect::<Vec<_>>().join(", or ")
+    }
 }
 
 /// What a driver says of its own pool, in bytes.
@@ -227,25 +259,25 @@ impl fmt::Display for OutOfMemory {
                 .map(ByteSize);
         write!(f, "out of device memory: {requested} requested, ")?;
         match self.kind {
-            OutOfMemoryKind::NeverFits => write!(
-                f,
-                "which can never fit in the {ceiling} available. Ask for less, or raise the limit"
-            )?,
+            OutOfMemoryKind::NeverFits => {
+                write!(f, "which can never fit in the {ceiling} available")?
+            }
             OutOfMemoryKind::Full => write!(
                 f,
-                "but the pool is full: {in_use} of {ceiling} in use, {free} free. \
-                 Free something, or raise the limit"
+                "but the pool is full: {in_use} of {ceiling} in use, \
+                 and the {free} free cannot hold {requested}{}",
+                if free >= requested { " once blocks are padded" } else { "" }
             )?,
             OutOfMemoryKind::Fragmented => write!(
                 f,
-                "but the pool is fragmented: {free} of {ceiling} free, largest block {largest}. \
-                 Use best-fit on virtual memory, a smaller page size, or a higher limit"
+                "but the pool is fragmented: {free} of {ceiling} free, largest block {largest}"
             )?,
         }
         if self.held > 0 {
             let held = ByteSize(self.held);
             write!(f, " ({held} more is held for graphs, private pools or capturing streams)")?;
         }
+        write!(f, ". {}", self.advice())?;
         if let Some(DriverPoolUsage { reserved, in_use }) = self.driver_pool {
             let (reserved, used) = (ByteSize(reserved), ByteSize(in_use));
             write!(f, ". The driver's pool has {reserved} reserved and {used} in use")?;

@@ -5,7 +5,7 @@ use alloc::format;
 
 use super::AllocatorKind;
 use crate::base::addr::{ByteSize, MAX_CAPACITY, QUANTUM, mib, round_down, round_up};
-use crate::base::error::{Error, OutOfMemory, Result};
+use crate::base::error::{Error, OutOfMemory, Remedies, Result};
 use crate::device::{DeviceInfo, DeviceMemory};
 
 /// The driver charges by the page and not by the byte, while a page that is partly in use cannot
@@ -176,6 +176,20 @@ impl Config {
         let scaled = (reserved / PAGES_IN_POOL).clamp(SMALL_PAGE, LARGE_PAGE);
         let size = self.choices.page_size.unwrap_or(scaled.min(ceiling / PAGES_IN_CEILING));
         round_up(size.clamp(1, MAX_CAPACITY), self.granule())
+    }
+
+    /// What the user could still change after a failure. `limit` is the ceiling in force.
+    pub fn remedies(&self, device: &dyn DeviceMemory, oom: &OutOfMemory, limit: u64) -> Remedies {
+        let is_best_fit = self.kind() == AllocatorKind::BestFit;
+        let capacity = round_down(self.info.capacity.min(MAX_CAPACITY), self.granule());
+        // A lower ceiling means that the device refused, unless it was the driver's pool at its limit.
+        let is_at_limit = oom.ceiling >= limit || self.kind() == AllocatorKind::CudaMallocAsync;
+        Remedies {
+            best_fit: !is_best_fit,
+            virtual_memory: is_best_fit && !self.paged && device.virtual_memory().is_some(),
+            smaller_pages: self.paged && self.page_size(oom.ceiling, limit) > self.granule(),
+            higher_limit: is_at_limit && limit < capacity && oom.requested <= capacity,
+        }
     }
 
     /// What to ask of the pool for `bytes`. It rounds up only to its quantum by itself.

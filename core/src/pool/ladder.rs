@@ -98,6 +98,7 @@ impl Pool {
             let mut report =
                 self.state.with(|state| state.explain(config.kind(), request, means, ceiling));
             report.driver_pool = self.pooled.as_ref().and_then(|pooled| pooled.usage().ok());
+            report.remedies = config.remedies(&*self.device, &report, ceiling);
             Error::OutOfMemory(Box::new(report))
         })
     }
@@ -271,6 +272,7 @@ impl State {
             free,
             largest_free_block,
             driver_pool,
+            remedies: Default::default(),
             brief: Default::default(),
         }
     }

@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use tightfit::{Buffer, OutOfMemoryKind, Stream, mib, mock};
+use tightfit::{AllocatorKind, Buffer, OutOfMemoryKind, RuntimeBuilder, Stream, gib, mib, mock};
 
-use crate::rig::{Rig, free, on_both, out_of_memory, queue};
+use crate::rig::{Rig, free, on_both, out_of_memory, queue, start};
 
 on_both!(the_spill_hook_is_called_until_there_is_room, a_waiting_thread_gets_what_another_frees);
 
@@ -142,4 +142,65 @@ fn an_aligned_region_takes_no_padding_unless_it_must() {
         .stream()
         .unwrap();
     assert_eq!(stream.allocate_aligned(mib(8), 512).unwrap() % 512, 0);
+}
+
+/// The error and the explanation, once every other MiB of 64 is free and a request for 8 fails.
+fn texts_of_a_checkerboard(builder: RuntimeBuilder) -> [String; 2] {
+    let (runtime, stream) = start(builder);
+    let blocks: Vec<u64> = (0..64).map(|_| stream.allocate(mib(1)).unwrap()).collect();
+    blocks.iter().step_by(2).for_each(|&addr| free(&runtime, addr));
+    let report = out_of_memory(stream.allocate(mib(8)));
+    assert_eq!(report.kind, OutOfMemoryKind::Fragmented);
+    [report.to_string(), runtime.explain_failure(&report).to_string()]
+}
+
+#[test]
+fn advice_on_fragmentation_names_only_what_is_not_in_force() {
+    let limited = || mock::Device::new().builder().limit(mib(64));
+    let small = |paged| mock::Device::builder().capacity(mib(64)).virtual_memory(paged).build();
+    for (builder, expected) in [
+        (limited(), &["limit"][..]),
+        (limited().page_size(mib(16)), &["page size", "limit"]),
+        (limited().virtual_memory(false), &["virtual memory", "limit"]),
+        (limited().allocator(AllocatorKind::Region), &["best-fit", "limit"]),
+        (small(true).builder().limit(gib(1)), &[]),
+        (small(false).builder(), &[]),
+    ] {
+        for text in texts_of_a_checkerboard(builder) {
+            let advice = text.split("\n\n").next().unwrap();
+            let mut named = vec!["best-fit", "virtual memory", "page size", "limit", "can join"];
+            named.retain(|remedy| advice.contains(remedy));
+            assert_eq!(named, expected, "{text}");
+        }
+    }
+}
+
+#[test]
+fn a_higher_limit_is_advised_only_where_the_limit_is_in_the_way() {
+    for (limit, neighbour, request, is_advised) in
+        [(32, 0, 8, true), (64, 0, 40, false), (48, 32, 8, false)]
+    {
+        let gpu = mock::Device::builder().capacity(mib(64)).build();
+        let (_other, theirs) = start(gpu.builder());
+        theirs.allocate(mib(neighbour)).unwrap();
+        let (_runtime, stream) = start(gpu.builder().limit(mib(limit)));
+        stream.allocate(mib(30)).unwrap();
+        let text = out_of_memory(stream.allocate(mib(request)));
+        assert_eq!(text.to_string().contains("raise the limit"), is_advised, "{text}");
+        let text = out_of_memory(stream.allocate(mib(65))).to_string();
+        assert!(!text.contains("raise the limit"), "no limit gives more than the device: {text}");
+    }
+}
+
+#[test]
+fn full_says_what_the_free_memory_is_too_little_for() {
+    for (guard, request, words) in [
+        (false, mib(40), "full: 30 MiB of 64 MiB in use, and the 34 MiB free cannot hold 40 MiB."),
+        (true, mib(34), "the 34 MiB free cannot hold 34 MiB once blocks are padded."),
+    ] {
+        let (_runtime, stream) = start(mock::Device::new().builder().limit(mib(64)).guard(guard));
+        stream.allocate(mib(30)).unwrap();
+        let text = out_of_memory(stream.allocate(request)).to_string();
+        assert!(text.contains(words), "{text}");
+    }
 }

@@ -37,6 +37,8 @@ impl fmt::Display for Key {
 #[derive(Clone, Debug)]
 pub struct Explanation {
     evidence: Evidence,
+    /// What the failure itself advises, where fragmentation is the cause.
+    advice: Option<String>,
     stats: Stats,
     live: Groups<Key>,
     /// The blocks that the growth consists of.
@@ -72,7 +74,9 @@ impl Explanation {
         // The pool's own figure leaves out a quarantine, which is emptied before memory runs out.
         let (shortage, pending) = (failure.map(Shortage::from), pool.stats().pending);
         let evidence = Evidence { shortage, growth, live: live.bytes, pending, trapped: 0 };
-        Self { evidence, stats, live, kept: growth.map(|_| kept) }
+        let advice =
+            failure.filter(|_| evidence.verdict() == Verdict::Fragmented).map(OutOfMemory::advice);
+        Self { evidence, advice, stats, live, kept: growth.map(|_| kept) }
     }
 
     /// What is wrong, if anything.
@@ -103,7 +107,14 @@ impl Explanation {
 
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.\n{}\n\n{}", self.evidence.headline(), self.evidence, self.stats)?;
+        writeln!(f, "{}.", self.evidence.headline())?;
+        self.evidence.write_figures(f)?;
+        write!(
+            f,
+            "{}.\n\n{}",
+            self.advice.as_deref().unwrap_or(self.evidence.advice()),
+            self.stats
+        )?;
         let kept = self.kept.iter().map(|kept| (Growth::TITLE, kept));
         for (title, groups) in [("Live now", &self.live)].into_iter().chain(kept) {
             if groups.blocks > 0 {

@@ -138,19 +138,23 @@ impl Evidence {
         }
     }
 
-    fn advice(&self) -> &'static str {
+    pub(super) fn advice(&self) -> &'static str {
         match self.verdict() {
-            Verdict::NeverFits => "No allocator can help: check the sizes that went into it.",
-            Verdict::Full => "Keep less alive at once, or get more memory.",
-            Verdict::Fragmented => "An allocator that can join free memory would need less.",
+            Verdict::NeverFits => "No allocator can help: check the sizes that went into it",
+            Verdict::Full => "Keep less alive at once, or get more memory",
+            // tightfit is such an allocator already.
+            Verdict::Fragmented if self.shortage.is_some_and(|s| s.ruling.is_some()) => {
+                "Keep fewer small blocks alive between large ones, or get more memory"
+            }
+            Verdict::Fragmented => "An allocator that can join free memory would need less",
             Verdict::PendingFrees => {
-                "Let the streams or graphs that still use them finish, before allocating more."
+                "Let the streams or graphs that still use them finish, before allocating more"
             }
             Verdict::Leak => {
-                "Unless the job is still in its first step, look for what keeps blocks between steps."
+                "Unless the job is still in its first step, look for what keeps blocks between steps"
             }
-            Verdict::Undecided => "The verdict depends on how much memory there was.",
-            Verdict::Healthy => "No request lacks room, and there is no sign of a leak.",
+            Verdict::Undecided => "The verdict depends on how much memory there was",
+            Verdict::Healthy => "No request lacks room, and there is no sign of a leak",
         }
     }
 
@@ -179,10 +183,8 @@ impl Evidence {
             None => f.write_str(". "),
         }
     }
-}
 
-impl fmt::Display for Evidence {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    pub(super) fn write_figures(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [live, pending, trapped] = [self.live, self.pending, self.trapped].map(ByteSize);
         match (&self.shortage, self.verdict()) {
             (Some(shortage), _) => self.write_shortage(f, shortage)?,
@@ -201,7 +203,14 @@ impl fmt::Display for Evidence {
             let (from, to) = (ByteSize(growth.from), ByteSize(growth.to));
             write!(f, "The least that stays live rises steadily, from {from} to {to}. ")?;
         }
-        f.write_str(self.advice())
+        Ok(())
+    }
+}
+
+impl fmt::Display for Evidence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.write_figures(f)?;
+        write!(f, "{}.", self.advice())
     }
 }
 
