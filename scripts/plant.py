@@ -67,8 +67,8 @@ FAULTS = [
         "an event is recorded before its ticket is closed",
         "order/timeline.rs",
         "let closed = self.open.advance();\n"
-        "        let event = guest::record_uncaptured(&*self.stream)?;",
-        "let event = guest::record_uncaptured(&*self.stream)?;\nlet closed = self.open.advance();",
+        "        let event = external::record_uncaptured(&*self.stream)?;",
+        "let event = external::record_uncaptured(&*self.stream)?;\nlet closed = self.open.advance();",
         "loom",
     ),
     Fault(

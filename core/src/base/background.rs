@@ -88,13 +88,13 @@ mod worker {
             })
         };
         while let Some(job) = next() {
-            sync::survive(job);
+            sync::catch_panic(job);
         }
     }
 }
 
 /// Makes a call up to three times, for when nobody is left to try it later.
-pub(crate) fn persist<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
+pub(crate) fn retry<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
     let is_passing =
         |error: &Error| matches!(error, Error::Device(e) if e.kind() != DeviceErrorKind::Lost);
     (1..3).fold(call(), |last, _| match last {

@@ -16,7 +16,7 @@ macro_rules! debug {
 pub(crate) use debug;
 
 /// Tells whoever runs the program: on standard error, or in the defmt log.
-pub(crate) fn shout(message: &impl core::fmt::Display) {
+pub(crate) fn print_error(message: &impl core::fmt::Display) {
     #[cfg(feature = "std")]
     {
         // Not `eprintln!`, which panics on a closed pipe and which a passing test would swallow.

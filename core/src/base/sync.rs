@@ -224,7 +224,7 @@ impl Hook {
 }
 
 /// Runs a user's code that work of ours must outlive. The panic hook has reported any panic.
-pub(crate) fn survive<T>(code: impl FnOnce() -> T) -> Option<T> {
+pub(crate) fn catch_panic<T>(code: impl FnOnce() -> T) -> Option<T> {
     #[cfg(feature = "std")]
     return std::panic::catch_unwind(core::panic::AssertUnwindSafe(code)).ok();
     #[cfg(not(feature = "std"))]

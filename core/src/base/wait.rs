@@ -66,12 +66,12 @@ mod parking {
 
     /// The thread's own token is not enough: a poll may itself wait, or call users' code that does,
     /// and so use up a wake that was meant for the wait around it.
-    struct Sleeper {
+    struct Parker {
         thread: thread::Thread,
         wakes: Counter,
     }
 
-    impl Wake for Sleeper {
+    impl Wake for Parker {
         fn wake(self: Arc<Self>) {
             self.wakes.advance();
             self.thread.unpark();
@@ -79,12 +79,12 @@ mod parking {
     }
 
     /// The same one for every wait of a thread, so that timed-out waits do not pile up in a list.
-    fn sleeper() -> Arc<Sleeper> {
-        fn fresh() -> Arc<Sleeper> {
-            Arc::new(Sleeper { thread: thread::current(), wakes: Counter::new(0) })
+    fn parker() -> Arc<Parker> {
+        fn fresh() -> Arc<Parker> {
+            Arc::new(Parker { thread: thread::current(), wakes: Counter::new(0) })
         }
-        std::thread_local!(static SLEEPER: Arc<Sleeper> = fresh());
-        if IS_MODEL { fresh() } else { SLEEPER.try_with(Arc::clone).unwrap_or_else(|_| fresh()) }
+        std::thread_local!(static PARKER: Arc<Parker> = fresh());
+        if IS_MODEL { fresh() } else { PARKER.try_with(Arc::clone).unwrap_or_else(|_| fresh()) }
     }
 
     /// Polls for about as long as going to sleep and being woken would take. Two threads that hand
@@ -120,10 +120,10 @@ mod parking {
 
         /// Polls until ready, or returns `None` at the deadline. Polls at least once.
         pub fn block_on<T>(self, mut poll: impl FnMut(&Waker) -> Poll<T>) -> Option<T> {
-            let sleeper = sleeper();
-            let waker = Waker::from(sleeper.clone());
+            let parker = parker();
+            let waker = Waker::from(parker.clone());
             loop {
-                let seen = sleeper.wakes.get();
+                let seen = parker.wakes.get();
                 if let Poll::Ready(value) = poll(&waker) {
                     return Some(value);
                 }
@@ -131,7 +131,7 @@ mod parking {
                 if left.is_zero() {
                     return None;
                 }
-                if sleeper.wakes.get() == seen {
+                if parker.wakes.get() == seen {
                     park_timeout(left);
                 }
             }

@@ -7,7 +7,7 @@ use core::ops::Deref;
 use crate::base::error::Result;
 use crate::device::DeviceStream;
 use crate::handles::stream::Stream;
-use crate::order::guest::Guest;
+use crate::order::external::ExternalStream;
 
 /// The use of another library's stream for a while. It dereferences to the [`Stream`], and covers the
 /// work that is queued there before it ends. One that lies within a single capture covers only what
@@ -21,8 +21,8 @@ pub struct Lease {
 impl Lease {
     /// `stream` is the pool's handle for `own`.
     pub(crate) fn begin(stream: Stream, own: Arc<dyn DeviceStream>) -> Result<Self> {
-        if let Some(guest) = stream.backend::<Guest>() {
-            stream.shared.pool.observe(guest.arrive(own))?;
+        if let Some(external) = stream.backend::<ExternalStream>() {
+            stream.shared.pool.observe(external.begin_lease(own))?;
         }
         Ok(Self { stream, has_ended: false })
     }
@@ -46,7 +46,9 @@ impl Lease {
         if core::mem::replace(&mut self.has_ended, true) || shared.pool.device.is_inherited() {
             return Ok(());
         }
-        self.stream.backend::<Guest>().map_or(Ok(()), |guest| shared.pool.observe(guest.leave()))
+        self.stream
+            .backend::<ExternalStream>()
+            .map_or(Ok(()), |external| shared.pool.observe(external.end_lease()))
     }
 }
 

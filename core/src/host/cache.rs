@@ -24,7 +24,7 @@ const SLAB: u64 = mib(4);
 /// but a machine without std has no memory to spare.
 const FIRST_SLAB: u64 = if cfg!(feature = "std") { mib(2) } else { PAGE };
 /// How many evictions are remembered, to notice that the cache is too small.
-const MEMORY: usize = 64;
+const MAX_RECENT: usize = 64;
 
 /// A host pool's figures at one moment. Sizes are bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -77,7 +77,7 @@ pub(super) struct Cache {
     now: u64,
     regions: BTreeMap<u64, Region>,
     /// The sizes of the regions that the cap pushed out last.
-    evicted: Deque<u64, MEMORY>,
+    recent: Deque<u64, MAX_RECENT>,
     /// Out of the books but still reserved, until their release is reported.
     pub leaving: Vec<Region>,
     pub stats: HostStats,
@@ -104,7 +104,7 @@ impl Cache {
             heap,
             now: 0,
             regions: BTreeMap::new(),
-            evicted: Deque::new(),
+            recent: Deque::new(),
             leaving: Vec::new(),
             stats,
         }
@@ -156,10 +156,10 @@ impl Cache {
         while self.stats.cached > self.stats.cache_cap
             && let Some(size) = self.evict()
         {
-            if self.evicted.is_full() {
-                self.evicted.pop_front();
+            if self.recent.is_full() {
+                self.recent.pop_front();
             }
-            let _ = self.evicted.push_back(size);
+            let _ = self.recent.push_back(size);
         }
     }
 
@@ -178,9 +178,9 @@ impl Cache {
         }
         // Asking for what was just pushed out is thrashing.
         if self.policy.cache_grows
-            && let Some(at) = self.evicted.iter().position(|&region| suits(region, size))
+            && let Some(at) = self.recent.iter().position(|&region| suits(region, size))
         {
-            self.stats.cache_cap += self.evicted.swap_remove_back(at).unwrap_or(0);
+            self.stats.cache_cap += self.recent.swap_remove_back(at).unwrap_or(0);
         }
         let slab = self.stats.reserved.max(4 * least).clamp(FIRST_SLAB, SLAB).min(now);
         let region = if lane_of(size) == SMALL { least.max(round_down(slab, PAGE)) } else { least };
@@ -223,7 +223,7 @@ impl Cache {
     /// Empties the cache, and sets its cap back.
     pub fn trim(&mut self) {
         while self.retire_oldest().is_some() {}
-        self.evicted.clear();
+        self.recent.clear();
         self.stats.cache_cap = self.policy.cache_cap;
     }
 

@@ -35,11 +35,11 @@ use source::{Pinning, Source};
 #[derive(Clone)]
 pub struct HostPools {
     settings: HostPoolsBuilder,
-    made: Arc<Lock<Made>>,
+    state: Arc<Lock<State>>,
 }
 
 #[derive(Default)]
-struct Made {
+struct State {
     /// With whether each was asked for as pinned.
     pools: Vec<(bool, HostPool)>,
     /// With the node of each.
@@ -72,7 +72,7 @@ impl HostPools {
     }
 
     fn get(&self, pinned: bool, pinning: Pinning, node: Option<u32>) -> HostPool {
-        self.made.with(|Made { pools, visitors }| {
+        self.state.with(|State { pools, visitors }| {
             let known =
                 pools.iter().position(|(kind, pool)| *kind == pinned && pool.numa_node() == node);
             let index = known.unwrap_or_else(|| {
@@ -94,9 +94,9 @@ impl HostPools {
     }
 
     pub(crate) fn share_visitor(&self, node: u32, visitor: &Visitor) {
-        let pools = self.made.with(|made| {
-            made.visitors.push((node, visitor.clone()));
-            made.pools.clone()
+        let pools = self.state.with(|state| {
+            state.visitors.push((node, visitor.clone()));
+            state.pools.clone()
         });
         let own = pools.iter().filter(|(_, pool)| pool.numa_node().unwrap_or(0) == node);
         own.for_each(|(_, pool)| pool.regions().add_visitor(visitor));
@@ -104,7 +104,7 @@ impl HostPools {
 
     /// The region that holds `addr`, if it is memory of one of the pools.
     pub fn describe(&self, addr: u64) -> Option<Region> {
-        let pools = self.made.with(|made| made.pools.clone());
+        let pools = self.state.with(|state| state.pools.clone());
         pools.iter().find_map(|(_, pool)| pool.regions().describe(addr))
     }
 }
@@ -171,7 +171,7 @@ impl HostPoolsBuilder {
 
     /// Makes the pools. They reserve nothing yet.
     pub fn build(self) -> HostPools {
-        HostPools { settings: self, made: Arc::new(Lock::new(Made::default())) }
+        HostPools { settings: self, state: Arc::new(Lock::new(State::default())) }
     }
 }
 

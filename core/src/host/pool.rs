@@ -15,7 +15,7 @@ use super::buffer::HostBuffer;
 use super::cache::{Block, Cache, HostStats, Policy};
 use super::source::{Source, pointer};
 use crate::base::addr::MAX_CAPACITY;
-use crate::base::background::{Worker, persist};
+use crate::base::background::{Worker, retry};
 use crate::base::error::{Error, Result};
 use crate::base::sync::Lock;
 use crate::base::wait::{self, Waiters};
@@ -27,13 +27,13 @@ use crate::vm::regions::{Regions, refuse_visitor};
 /// Host memory, pinned or plain, kept for reuse. Get one from [`HostPools`](crate::HostPools).
 /// Clones are the same pool.
 #[derive(Clone)]
-pub struct HostPool(Arc<Shared>);
+pub struct HostPool(Arc<Inner>);
 
-struct Shared {
+struct Inner {
     source: Source,
     limit: u64,
     state: Lock<State>,
-    janitor: Worker,
+    releaser: Worker,
 }
 
 struct State {
@@ -64,11 +64,11 @@ impl HostPool {
             releasing: false,
             released: Waiters::default(),
         };
-        Self(Arc::new(Shared {
+        Self(Arc::new(Inner {
             source,
             limit: policy.limit,
             state: Lock::new(state),
-            janitor: Worker::new("tightfit-unpin"),
+            releaser: Worker::new("tightfit-unpin"),
         }))
     }
 
@@ -116,7 +116,7 @@ impl HostPool {
                 self.reclaim(|fence| _ = fence.poll());
                 Ok(())
             },
-            &|| self.release_leaving(),
+            &|| self.release_evicted(),
             &|| self.trim().map(drop),
         ];
         for step in &steps[..2 + usize::from(may_wait)] {
@@ -166,7 +166,7 @@ impl HostPool {
         if has_evicted {
             let pool = self.clone();
             // What fails stays in `leaving`, for the next attempt.
-            self.0.janitor.submit(Box::new(move || _ = pool.release_leaving()));
+            self.0.releaser.submit(Box::new(move || _ = pool.release_evicted()));
         }
         result
     }
@@ -207,7 +207,7 @@ impl HostPool {
     }
 
     /// Returns once every evicted region is gone, whichever thread releases it.
-    fn release_leaving(&self) -> Result<()> {
+    fn release_evicted(&self) -> Result<()> {
         let mut regions = wait::block_on(|waker| {
             self.0.state.with(|state| {
                 if core::mem::replace(&mut state.releasing, true) {
@@ -243,7 +243,7 @@ impl HostPool {
         let before = self.stats().reserved;
         self.reclaim(|fence| _ = fence.synchronize());
         self.0.state.with(|state| state.cache.trim());
-        self.release_leaving()?;
+        self.release_evicted()?;
         Ok(before.saturating_sub(self.stats().reserved))
     }
 
@@ -280,7 +280,7 @@ impl HostPool {
     }
 }
 
-impl Drop for Shared {
+impl Drop for Inner {
     fn drop(&mut self) {
         if self.source.is_inherited() {
             return;
@@ -291,7 +291,7 @@ impl Drop for Shared {
         let release = move || {
             for region in regions {
                 // SAFETY: every buffer holds the pool, so none is left, and this runs behind the fences.
-                let _ = persist(|| unsafe { source.release(region) });
+                let _ = retry(|| unsafe { source.release(region) });
             }
         };
         DeferredRelease { fences, graphs: Vec::new(), release: Box::new(release) }.run();

@@ -4,7 +4,7 @@ use alloc::sync::Weak;
 use alloc::vec::Vec;
 
 use super::timeline::Fence;
-use crate::base::background::{Job, persist};
+use crate::base::background::{Job, retry};
 
 /// The last act of a pool: releases its memory once all work and graphs are done with it. If that
 /// moment cannot be seen, the memory is leaked, which is safe.
@@ -32,7 +32,7 @@ impl DeferredRelease {
             }
             return;
         }
-        if self.fences.iter().all(|fence| persist(|| fence.synchronize()).is_ok())
+        if self.fences.iter().all(|fence| retry(|| fence.synchronize()).is_ok())
             && !self.has_graph()
         {
             (self.release)();
@@ -47,7 +47,7 @@ impl DeferredRelease {
         let deadline = crate::base::wait::Deadline::after(timeout);
         let mut pause = Duration::from_micros(50);
         loop {
-            let mut polls = self.fences.iter().map(|fence| persist(|| fence.poll()));
+            let mut polls = self.fences.iter().map(|fence| retry(|| fence.poll()));
             if polls.try_fold(!self.has_graph(), |all, done| done.map(|done| all && done)).ok()? {
                 (self.release)();
                 return None;

@@ -13,13 +13,13 @@ use alloc::vec::Vec;
 use crate::base::error::{Error, Result};
 use crate::base::sync::{Counter, Lock};
 use crate::device::{DeviceEvent, DeviceStream, GraphToken};
-use crate::order::guest;
+use crate::order::external;
 
 /// With more events than this outstanding, recording another first retires the finished ones.
-const TIDY_ABOVE: usize = 16;
+const POLL_ABOVE: usize = 16;
 
 /// A ticket and the event that completes no earlier than its work.
-type Milestone = (u64, Arc<dyn DeviceEvent>);
+type Recorded = (u64, Arc<dyn DeviceEvent>);
 
 pub(crate) struct Timeline {
     /// Held for as long as a ticket may still need an event.
@@ -31,8 +31,8 @@ pub(crate) struct Timeline {
     /// Every ticket up to this one is known to be done.
     done: Counter,
     /// In rising order of ticket.
-    milestones: Lock<VecDeque<Milestone>>,
-    /// The last milestone of another stream that this one was made to wait for.
+    events: Lock<VecDeque<Recorded>>,
+    /// The last event of another stream that this one was made to wait for.
     last_wait: Lock<(Weak<Timeline>, u64)>,
     /// Saves giving one graph a token for every use.
     last_capture: Lock<Option<Capture>>,
@@ -45,7 +45,7 @@ impl Timeline {
             stream,
             open: Counter::new(1),
             done: Counter::new(0),
-            milestones: Lock::new(VecDeque::new()),
+            events: Lock::new(VecDeque::new()),
             last_wait: Lock::new((Weak::new(), 0)),
             last_capture: Lock::new(None),
         }
@@ -91,27 +91,27 @@ impl Timeline {
 
     /// Fails if work queued now would be captured instead of run.
     pub fn refuse_capture(&self) -> Result<()> {
-        guest::refuse_capture(&*self.stream)
+        external::refuse_capture(&*self.stream)
     }
 
-    /// The earliest milestone at or past `ticket`, recorded now if there is none. `None` if the
+    /// The earliest event at or past `ticket`, recorded now if there is none. `None` if the
     /// ticket is known to be done.
-    fn cover(&self, ticket: u64) -> Result<Option<Milestone>> {
+    fn event_for(&self, ticket: u64) -> Result<Option<Recorded>> {
         if ticket <= self.done() {
             return Ok(None);
         }
-        let (known, outstanding) = self.milestones.with(|list| {
+        let (known, outstanding) = self.events.with(|list| {
             (list.get(list.partition_point(|(t, _)| *t < ticket)).cloned(), list.len())
         });
         if known.is_some() {
             return Ok(known);
         }
-        if outstanding > TIDY_ABOVE {
+        if outstanding > POLL_ABOVE {
             self.poll()?;
         }
         let closed = self.open.advance();
-        let event = guest::record_uncaptured(&*self.stream)?;
-        self.milestones.with(|list| {
+        let event = external::record_uncaptured(&*self.stream)?;
+        self.events.with(|list| {
             list.insert(list.partition_point(|(t, _)| *t < closed), (closed, event.clone()));
         });
         Ok(Some((closed, event)))
@@ -119,23 +119,23 @@ impl Timeline {
 
     /// Learns which of the recorded events have completed.
     fn poll(&self) -> Result<()> {
-        while let Some((ticket, event)) = self.milestones.with(|list| list.front().cloned()) {
+        while let Some((ticket, event)) = self.events.with(|list| list.front().cloned()) {
             if ticket > self.done() && !event.is_complete()? {
                 break;
             }
-            self.pass(ticket);
+            self.advance_to(ticket);
         }
         Ok(())
     }
 
-    fn pass(&self, ticket: u64) {
+    fn advance_to(&self, ticket: u64) {
         self.done.raise_to(ticket);
-        let pop = |list: &mut VecDeque<Milestone>| match list.front() {
+        let pop = |list: &mut VecDeque<Recorded>| match list.front() {
             Some((oldest, _)) if *oldest <= ticket => list.pop_front(),
             _ => None,
         };
         // One at a time, because dropping an event calls the driver and must be outside the lock.
-        while self.milestones.with(pop).is_some() {}
+        while self.events.with(pop).is_some() {}
     }
 }
 
@@ -169,7 +169,7 @@ impl Fence {
     /// Records the event now, so that it stands behind no later work. A capturing stream cannot
     /// take one; it is then recorded when next asked for.
     pub fn record(&self) -> Result<()> {
-        match self.timeline.cover(self.ticket) {
+        match self.timeline.event_for(self.ticket) {
             Ok(_) | Err(Error::Capturing) => Ok(()),
             Err(error) => Err(error),
         }
@@ -186,9 +186,9 @@ impl Fence {
 
     /// Blocks the host.
     pub fn synchronize(&self) -> Result<()> {
-        if let Some((ticket, event)) = self.timeline.cover(self.ticket)? {
+        if let Some((ticket, event)) = self.timeline.event_for(self.ticket)? {
             event.synchronize()?;
-            self.timeline.pass(ticket);
+            self.timeline.advance_to(ticket);
         }
         Ok(())
     }
@@ -200,7 +200,7 @@ impl Fence {
         };
         if !core::ptr::eq(&*self.timeline, waiter)
             && !waiter.last_wait.with(has_waited)
-            && let Some((ticket, event)) = self.timeline.cover(self.ticket)?
+            && let Some((ticket, event)) = self.timeline.event_for(self.ticket)?
         {
             waiter.stream.wait(&*event)?;
             waiter.last_wait.with(|last| *last = (Arc::downgrade(&self.timeline), ticket));

@@ -101,7 +101,7 @@ impl Watcher {
                 let failure = failure(&fence).filter(|_| !fence.is_done());
                 let outcome = failure.map_or(Ok(()), |(error, _)| Err(error.clone()));
                 // A waker and an executor are users' code, and the other waiters must outlive a panic.
-                sync::survive(|| match action {
+                sync::catch_panic(|| match action {
                     Action::Wake(waker) => waker.wake(),
                     Action::Call(callback) => (self.executor)(Box::new(move || callback(outcome))),
                 });

@@ -76,7 +76,7 @@ pub(crate) struct Pool {
 }
 
 /// Has waiters of its own, which must hear that the device is lost.
-pub(crate) trait Mourner: Send + Sync {
+pub(crate) trait LossListener: Send + Sync {
     fn device_lost(&self, error: DeviceError);
 }
 
@@ -96,7 +96,7 @@ struct State {
     lost: Option<DeviceError>,
     /// Threads that wait for a free.
     starved: Waiters,
-    mourners: Vec<Weak<dyn Mourner>>,
+    loss_listeners: Vec<Weak<dyn LossListener>>,
 
     /// The other streams that use a live raw block.
     marks: HashMap<ChunkId, Vec<Arc<Timeline>>>,
@@ -130,7 +130,7 @@ impl State {
             high_water: 0,
             lost: None,
             starved: Waiters::default(),
-            mourners: Vec::new(),
+            loss_listeners: Vec::new(),
             marks: HashMap::new(),
             deferred: VecDeque::new(),
             unhastened: 0,
@@ -202,20 +202,23 @@ impl Pool {
         if let Err(Error::Device(error)) = &result
             && error.kind() == DeviceErrorKind::Lost
         {
-            let (starved, mourners) = self.state.with(|state| {
+            let (starved, loss_listeners) = self.state.with(|state| {
                 state.lost.get_or_insert_with(|| error.clone());
-                (state.starved.take(), core::mem::take(&mut state.mourners))
+                (state.starved.take(), core::mem::take(&mut state.loss_listeners))
             });
             starved.wake();
-            mourners.iter().filter_map(Weak::upgrade).for_each(|m| m.device_lost(error.clone()));
+            loss_listeners
+                .iter()
+                .filter_map(Weak::upgrade)
+                .for_each(|m| m.device_lost(error.clone()));
         }
         result
     }
 
-    pub fn tell_of_loss(&self, mourner: Weak<dyn Mourner>) {
+    pub fn add_loss_listener(&self, listener: Weak<dyn LossListener>) {
         let usable = self.state.with(|state| {
-            state.mourners.retain(|old| old.strong_count() > 0);
-            state.mourners.push(mourner);
+            state.loss_listeners.retain(|old| old.strong_count() > 0);
+            state.loss_listeners.push(listener);
             state.check_usable()
         });
         let _ = self.observe(usable);

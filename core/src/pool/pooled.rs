@@ -15,7 +15,7 @@ use crate::base::error::{DriverPoolUsage, Error, Result};
 use crate::base::sync::Lock;
 use crate::device::{DeviceMemory, DeviceResult, DeviceStream, DriverPool};
 use crate::heap::{ChunkId, LaneId};
-use crate::order::guest::on_backend;
+use crate::order::external::on_backend;
 use crate::order::timeline::{Fence, Timeline};
 
 pub(super) struct Pooled {
@@ -63,7 +63,7 @@ impl Pooled {
     pub fn preallocate(&self, size: u64) -> Result<()> {
         let addr = self.allocate(size, None)?;
         // SAFETY: it was just made, on the same stream.
-        crate::base::background::persist(|| Ok(unsafe { self.free_idle(addr, size) }?))?;
+        crate::base::background::retry(|| Ok(unsafe { self.free_idle(addr, size) }?))?;
         self.aside().synchronize()
     }
 

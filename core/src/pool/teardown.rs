@@ -5,7 +5,7 @@ use alloc::boxed::Box;
 use super::lanes::Role;
 use super::release::Chore;
 use super::{Pool, State};
-use crate::base::background::persist;
+use crate::base::background::retry;
 use crate::order::release::DeferredRelease;
 
 impl State {
@@ -33,7 +33,7 @@ impl State {
             _ => chore.run(&*device, &regions),
         };
         // Nobody is left to tell of an error, and after one the rest stays where it is.
-        let run = move || _ = chores.iter().try_for_each(|chore| persist(|| Ok(run(chore)?)));
+        let run = move || _ = chores.iter().try_for_each(|chore| retry(|| Ok(run(chore)?)));
         Some(DeferredRelease { fences: self.all_fences(), graphs, release: Box::new(run) })
     }
 }

@@ -21,7 +21,7 @@ use crate::handles::shared::Shared;
 use crate::handles::stream::Stream;
 use crate::heap::LaneId;
 use crate::host::HostPools;
-use crate::order::guest::Guest;
+use crate::order::external::ExternalStream;
 use crate::order::timeline::{Fence, Timeline};
 use crate::pool::{AllocatorKind, Owner, Stats, Users};
 use crate::runtime::builder::RuntimeBuilder;
@@ -146,8 +146,9 @@ impl Runtime {
     #[doc(hidden)]
     pub fn lease(&self, stream: impl DeviceStream) -> Result<Lease> {
         let stream = self.own_stream(stream)?;
-        let guest = || Arc::new(Guest::new(self.shared.pool.device.clone(), stream.id()));
-        let known = self.adopted(stream.id()).map_or_else(|| self.adopt_checked(guest()), Ok)?;
+        let external =
+            || Arc::new(ExternalStream::new(self.shared.pool.device.clone(), stream.id()));
+        let known = self.adopted(stream.id()).map_or_else(|| self.adopt_checked(external()), Ok)?;
         Lease::begin(known, stream)
     }
 

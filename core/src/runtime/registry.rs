@@ -91,7 +91,7 @@ impl RegistryBuilder {
             self.virtuals = settings.virtual_devices.clone().unwrap_or(self.virtuals);
             self.host = settings.apply_to_host(self.host);
         }
-        let (count, absence) = match platform.device_count() {
+        let (count, unavailable) = match platform.device_count() {
             Err(error) if error.kind() == DeviceErrorKind::Unavailable => (0, Some(error.into())),
             other => (other?, None),
         };
@@ -102,7 +102,7 @@ impl RegistryBuilder {
                 return refuse(format!("devices: GPU {gpu} is listed twice"));
             } else if *gpu >= count {
                 let why = format!("devices: there is no GPU {gpu}; the machine has {count}");
-                return absence.map_or_else(|| refuse(why), Err);
+                return unavailable.map_or_else(|| refuse(why), Err);
             }
         }
         if let Some(share) = self.virtuals.iter().find(|share| !visible.contains(&share.gpu)) {
@@ -117,7 +117,7 @@ impl RegistryBuilder {
         let (platform, known) = (Box::new(platform), Lock::new(Known::default()));
         Ok(Registry {
             platform,
-            absence,
+            unavailable,
             devices,
             layers,
             host: self.host,
@@ -159,7 +159,7 @@ struct Known {
 pub struct Registry {
     platform: Box<dyn Platform>,
     /// Why there is no device at all.
-    absence: Option<Error>,
+    unavailable: Option<Error>,
     /// The GPU behind each, and its share of it.
     devices: Vec<(usize, Option<VirtualDevice>)>,
     /// The later wins.
@@ -192,12 +192,14 @@ impl Registry {
     pub fn device_on(&self, gpu: usize) -> Result<usize> {
         let why = || format!("there is no GPU {gpu}, or the setting `devices` leaves it out");
         let found = self.devices.iter().position(|(own, _)| *own == gpu);
-        found.ok_or_else(|| self.absence.clone().unwrap_or_else(|| Error::BadSetting(why().into())))
+        found.ok_or_else(|| {
+            self.unavailable.clone().unwrap_or_else(|| Error::BadSetting(why().into()))
+        })
     }
 
     fn entry(&self, device: usize) -> Result<(usize, Option<VirtualDevice>)> {
         let unknown = Error::UnknownDevice { device, count: self.devices.len() };
-        self.devices.get(device).copied().ok_or_else(|| self.absence.clone().unwrap_or(unknown))
+        self.devices.get(device).copied().ok_or_else(|| self.unavailable.clone().unwrap_or(unknown))
     }
 
     fn open(&self, gpu: usize) -> Result<Arc<dyn DeviceMemory>> {

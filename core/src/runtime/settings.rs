@@ -24,35 +24,35 @@ const DEFAULT_QUARANTINE: u64 = mib(64);
 /// ```
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
-    pub(crate) allocator: Option<AllocatorKind>,
-    pub(crate) limit: Option<u64>,
-    pub(crate) fraction: Option<f64>,
-    pub(crate) slack: Option<Slack>,
-    pub(crate) page_size: Option<u64>,
-    pub(crate) virtual_memory: Option<bool>,
-    pub(crate) preallocate: Option<u64>,
-    pub(crate) wait: Option<Duration>,
-    pub(crate) single_stream: Option<bool>,
-    pub(crate) pinning: Option<bool>,
-    pub(crate) guard: Option<bool>,
-    pub(crate) poison: Option<bool>,
-    pub(crate) quarantine: Option<u64>,
-    pub(crate) leaks: Option<bool>,
-    pub(crate) sites: Option<bool>,
-    pub(crate) trace: Option<String>,
-    pub(crate) devices: Option<Vec<usize>>,
-    pub(crate) virtual_devices: Option<Vec<VirtualDevice>>,
-    pub(crate) backend: Option<&'static str>,
+    pub(super) allocator: Option<AllocatorKind>,
+    pub(super) limit: Option<u64>,
+    pub(super) fraction: Option<f64>,
+    pub(super) slack: Option<Slack>,
+    pub(super) page_size: Option<u64>,
+    pub(super) virtual_memory: Option<bool>,
+    pub(super) preallocate: Option<u64>,
+    pub(super) wait: Option<Duration>,
+    pub(super) single_stream: Option<bool>,
+    pub(super) pinning: Option<bool>,
+    pub(super) guard: Option<bool>,
+    pub(super) poison: Option<bool>,
+    pub(super) quarantine: Option<u64>,
+    pub(super) leaks: Option<bool>,
+    pub(super) sites: Option<bool>,
+    pub(super) trace: Option<String>,
+    pub(super) devices: Option<Vec<usize>>,
+    pub(super) virtual_devices: Option<Vec<VirtualDevice>>,
+    pub(super) backend: Option<&'static str>,
 }
 
 /// Reads a value, which is empty for a bare key.
-type Reader = fn(&mut Settings, &str) -> Result<()>;
+type Parser = fn(&mut Settings, &str) -> Result<()>;
 
 fn set<T>(setting: &mut Option<T>, value: Result<T>) -> Result<()> {
     value.map(|value| *setting = Some(value))
 }
 
-const KEYS: [(&str, Reader); 19] = [
+const KEYS: [(&str, Parser); 19] = [
     ("allocator", allocator),
     ("limit", |s, text| set(&mut s.limit, size(text))),
     ("fraction", |s, text| set(&mut s.fraction, fraction(text))),
@@ -131,7 +131,7 @@ fn allocator(settings: &mut Settings, text: &str) -> Result<()> {
     set(&mut settings.allocator, Ok(AllocatorKind::BestFit))
 }
 
-pub(crate) fn is_fraction(share: f64) -> bool {
+pub(super) fn is_fraction(share: f64) -> bool {
     share > 0.0 && share <= 1.0
 }
 
@@ -166,7 +166,7 @@ fn virtual_device(text: &str) -> Result<VirtualDevice> {
     Ok(VirtualDevice::new(ordinal(gpu)?, size(limit)?).stream_priority(priority))
 }
 
-fn key(text: &str) -> Option<(&'static str, Reader)> {
+fn key(text: &str) -> Option<(&'static str, Parser)> {
     KEYS.into_iter().find(|(name, _)| is_spelling_of(text, name))
 }
 
@@ -185,12 +185,12 @@ impl Settings {
         read.map_err(|error| Error::BadSetting(format!("in the variable TIGHTFIT: {error}").into()))
     }
 
-    pub(crate) fn apply_to_host(&self, host: HostPoolsBuilder) -> HostPoolsBuilder {
+    pub(super) fn apply_to_host(&self, host: HostPoolsBuilder) -> HostPoolsBuilder {
         self.pinning.into_iter().fold(host, HostPoolsBuilder::pinning)
     }
 
     /// Those of the environment, where there is one and it is wanted.
-    pub(crate) fn ambient(is_wanted: bool) -> Result<Self> {
+    pub(super) fn ambient(is_wanted: bool) -> Result<Self> {
         #[cfg(feature = "std")]
         if is_wanted {
             return Self::from_env();

@@ -122,7 +122,7 @@ impl<T> Rejected<T> {
     /// they can be seen to end.
     pub(crate) fn new(error: Error, value: T, fence: Option<Fence>) -> Self {
         let is_idle = fence
-            .is_none_or(|fence| crate::base::background::persist(|| fence.synchronize()).is_ok());
+            .is_none_or(|fence| crate::base::background::retry(|| fence.synchronize()).is_ok());
         Self { error, value: is_idle.then(|| value.into()) }
     }
 

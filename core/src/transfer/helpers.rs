@@ -1,6 +1,6 @@
-//! The threads that join errands.
+//! The threads that join copies.
 //!
-//! Waking a thread takes as long as copying a megabyte. So a helper keeps looking for the next errand
+//! Waking a thread takes as long as copying a megabyte. So a helper keeps looking for the next copy
 //! for a moment before it sleeps, and a steady flow of copies finds it awake.
 
 use alloc::sync::Arc;
@@ -11,16 +11,16 @@ use std::sync::{OnceLock, PoisonError, RwLock};
 use std::thread::{self, Thread};
 use std::time::Instant;
 
-use super::errand::Errand;
+use super::parallel::ParallelCopy;
 
-/// With the errand's owner.
+/// With the copy's owner.
 const MOST_THREADS: usize = 16;
 /// The bytes for which one more thread pays.
 const SHARE: usize = 128 << 10;
 const LINGER: Duration = Duration::from_micros(200);
 
-/// The errands that may still have work, and how many there have been.
-static OPEN: RwLock<Vec<Arc<Errand>>> = RwLock::new(Vec::new());
+/// The copies that may still have work, and how many there have been.
+static OPEN: RwLock<Vec<Arc<ParallelCopy>>> = RwLock::new(Vec::new());
 static POSTED: AtomicUsize = AtomicUsize::new(0);
 
 fn wanted(len: usize) -> usize {
@@ -33,13 +33,13 @@ pub(super) fn would_join(len: usize) -> bool {
 }
 
 /// Only for a length that they [`would_join`].
-pub(super) fn invite(errand: &Arc<Errand>) {
+pub(super) fn invite(copy: &Arc<ParallelCopy>) {
     let mut open = OPEN.write().unwrap_or_else(PoisonError::into_inner);
     open.retain(|old| old.has_work());
-    open.push(errand.clone());
+    open.push(copy.clone());
     drop(open);
     POSTED.fetch_add(1, Ordering::Release);
-    threads().iter().take(wanted(errand.len())).for_each(Thread::unpark);
+    threads().iter().take(wanted(copy.len())).for_each(Thread::unpark);
 }
 
 fn threads() -> &'static [Thread] {
@@ -62,7 +62,7 @@ fn threads() -> &'static [Thread] {
 fn help(rank: usize) -> ! {
     let next = || {
         let open = OPEN.read().unwrap_or_else(PoisonError::into_inner);
-        open.iter().find(|errand| rank < wanted(errand.len()) && errand.has_work()).cloned()
+        open.iter().find(|copy| rank < wanted(copy.len()) && copy.has_work()).cloned()
     };
     let mut seen = 0;
     loop {
@@ -71,8 +71,8 @@ fn help(rank: usize) -> ! {
         loop {
             let posted = POSTED.load(Ordering::Acquire);
             if core::mem::replace(&mut seen, posted) != posted {
-                while let Some(errand) = next() {
-                    while errand.step() {}
+                while let Some(copy) = next() {
+                    while copy.step() {}
                     since = Instant::now();
                 }
             }

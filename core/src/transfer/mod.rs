@@ -7,9 +7,9 @@
 mod bypass;
 mod completion;
 #[cfg(feature = "std")]
-mod errand;
-#[cfg(feature = "std")]
 mod helpers;
+#[cfg(feature = "std")]
+mod parallel;
 mod staging;
 pub(crate) mod value;
 pub(crate) mod xfeed;
@@ -18,7 +18,7 @@ use alloc::vec::Vec;
 
 use bytemuck::Pod;
 pub use completion::{Rejected, Transfer};
-pub(crate) use staging::{Reader, copy_on_host};
+pub(crate) use staging::{ReadBy, copy_on_host};
 
 use crate::base::error::{Error, Result, same_length};
 use crate::base::report::Caller;
@@ -49,7 +49,7 @@ impl Stream {
         same_length(from.len(), to.len())?;
         // SAFETY: `write_with` orders this stream for the buffer, which is as long as the slice.
         to.write_with(self, |addr| unsafe { self.write_bytes(addr, bytemuck::cast_slice(from)) })?;
-        self.mark();
+        self.record();
         Ok(())
     }
 
@@ -88,7 +88,7 @@ impl Stream {
                         source.host_pool().uninit::<u8>(PIECE.min(size - at) as usize)?;
                     // SAFETY: the source's stream is ordered for it, and the transfer guards the piece.
                     unsafe { source.enqueue(Direction::Down, origin + at, &mut piece) }?;
-                    Ok::<_, Error>((at, source.seal(piece)))
+                    Ok::<_, Error>((at, source.in_flight(piece)))
                 });
                 let mut next = fetches.next().transpose()?;
                 while let Some((at, fetch)) = next.filter(|_| local.is_ok()) {
@@ -104,7 +104,7 @@ impl Stream {
             });
             local
         })?;
-        self.mark();
+        self.record();
         remote
     }
 }
@@ -138,13 +138,13 @@ impl Stream {
     pub fn start_download<T: Pod>(&self, from: &Buffer<T>) -> Result<Transfer<HostBuffer<T>>> {
         let mut to = self.shared.pool.observe(self.host_pool().uninit(from.len()))?;
         self.queue_read(&mut to, from)?;
-        Ok(self.seal(to))
+        Ok(self.in_flight(to))
     }
 
     /// Completes when all work queued so far is done.
     pub fn completion(&self) -> Result<Transfer<()>> {
         self.shared.pool.observe(self.timeline.refuse_capture())?;
-        Ok(self.seal(()))
+        Ok(self.in_flight(()))
     }
 }
 
@@ -188,7 +188,7 @@ impl Stream {
         })
     }
 
-    /// The caller keeps `from` from being changed until the stream's fence, by `start` or `seal`.
+    /// The caller keeps `from` from being changed until the stream's fence, by `start` or `in_flight`.
     pub(crate) fn queue_write<T: Pod>(
         &self,
         to: &mut Buffer<T>,
@@ -199,7 +199,7 @@ impl Stream {
         to.write_with(self, |addr| unsafe { self.enqueue(Direction::Up, addr, from) })
     }
 
-    /// The caller keeps `to` from being used until the stream's fence, by `start` or `seal`.
+    /// The caller keeps `to` from being used until the stream's fence, by `start` or `in_flight`.
     pub(crate) fn queue_read<T: Pod>(
         &self,
         to: &mut HostBuffer<T>,
@@ -212,15 +212,15 @@ impl Stream {
 
     /// A fence behind the work so far, with its event recorded before any later work. Should that
     /// fail, it is tried again when somebody asks.
-    pub(crate) fn mark(&self) -> Fence {
+    pub(crate) fn record(&self) -> Fence {
         let fence = self.timeline.fence();
         let _ = self.shared.pool.observe(fence.record());
         fence
     }
 
     /// Locks `value` away until the work so far is done.
-    pub(crate) fn seal<T>(&self, value: T) -> Transfer<T> {
-        Transfer::new(&self.shared, self.mark(), value)
+    pub(crate) fn in_flight<T>(&self, value: T) -> Transfer<T> {
+        Transfer::new(&self.shared, self.record(), value)
     }
 
     /// Runs `queue`, and then locks `value` away, or hands it back with the error.
@@ -230,7 +230,7 @@ impl Stream {
         queue: impl FnOnce(&mut T) -> Result<()>,
     ) -> Result<Transfer<T>, Rejected<T>> {
         match queue(&mut value) {
-            Ok(()) => Ok(self.seal(value)),
+            Ok(()) => Ok(self.in_flight(value)),
             Err(error) => Err(self.reject(error, value)),
         }
     }

@@ -22,7 +22,7 @@ const LEAD: usize = 16;
 
 /// Who reads a copy's target next.
 #[derive(Clone, Copy)]
-pub(crate) enum Reader {
+pub(crate) enum ReadBy {
     Host,
     Device,
 }
@@ -31,12 +31,12 @@ pub(crate) enum Reader {
 /// the pieces of one slice. One core moves about a sixth of what the bus can carry, so others help.
 fn copy_pieces<T: AsMut<[u8]>>(
     pairs: &mut [(T, impl AsRef<[u8]>)],
-    #[cfg_attr(not(feature = "std"), expect(unused))] reader: Reader,
+    #[cfg_attr(not(feature = "std"), expect(unused))] read_by: ReadBy,
     mut copied: impl FnMut(&mut T) -> Result<()>,
 ) -> Result<()> {
     #[cfg(feature = "std")]
     if super::helpers::would_join(pairs.iter().map(|(_, from)| from.as_ref().len()).sum()) {
-        return super::errand::run(pairs, reader, super::helpers::invite, copied);
+        return super::parallel::run(pairs, read_by, super::helpers::invite, copied);
     }
     pairs.iter_mut().try_for_each(|(to, from)| {
         to.as_mut().copy_from_slice(from.as_ref());
@@ -45,12 +45,12 @@ fn copy_pieces<T: AsMut<[u8]>>(
 }
 
 /// Copies between two host slices of one length.
-pub(crate) fn copy_on_host(to: &mut [u8], from: &[u8], reader: Reader) -> Result<()> {
+pub(crate) fn copy_on_host(to: &mut [u8], from: &[u8], read_by: ReadBy) -> Result<()> {
     if from.len() <= PIECE {
-        return copy_pieces(&mut [(to, from)], reader, |_| Ok(()));
+        return copy_pieces(&mut [(to, from)], read_by, |_| Ok(()));
     }
     let mut pairs: Vec<_> = to.chunks_mut(PIECE).zip(from.chunks(PIECE)).collect();
-    copy_pieces(&mut pairs, reader, |_| Ok(()))
+    copy_pieces(&mut pairs, read_by, |_| Ok(()))
 }
 
 impl Stream {
@@ -79,7 +79,7 @@ impl Stream {
                 staged.push(self.host_pool().uninit(piece.len())?);
             }
             let mut pairs: Vec<_> = staged[first..].iter_mut().zip(pieces).collect();
-            copy_pieces(&mut pairs, Reader::Device, |piece| {
+            copy_pieces(&mut pairs, ReadBy::Device, |piece| {
                 let addr = next;
                 next += piece.count() as u64;
                 // SAFETY: the piece's span is part of the caller's, and nobody else gets the piece.
@@ -99,7 +99,7 @@ impl Stream {
         for (index, round) in bytes.chunks(step).enumerate() {
             let addr = addr + (index * step) as u64;
             if index > 0 {
-                self.mark();
+                self.record();
             }
             self.host_pool().throttle(&self.timeline, 2 * step as u64)?;
             // SAFETY: the round is part of the caller's span.
@@ -131,7 +131,7 @@ impl Stream {
             let arrived = in_flight.iter().take_while(|(_, fence)| fence.is_done()).count();
             let pieces = in_flight.drain(..arrived).zip(&mut targets);
             let mut pairs: Vec<_> = pieces.map(|((piece, _), to)| (to, piece)).collect();
-            copy_pieces(&mut pairs, Reader::Host, |_| {
+            copy_pieces(&mut pairs, ReadBy::Host, |_| {
                 requests.next().transpose().map(|request| in_flight.extend(request))
             })?;
         }

@@ -148,7 +148,7 @@ impl Regions {
             return;
         }
         for (visitor, span) in calls {
-            sync::survive(|| Hook::Visitor.run(|| call(&*visitor, &self.region(span, true))));
+            sync::catch_panic(|| Hook::Visitor.run(|| call(&*visitor, &self.region(span, true))));
         }
         let queued = self.state.with(|state| {
             state.is_calling = false;

@@ -6,7 +6,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use super::{Block, Inspection};
-use crate::base::background::persist;
+use crate::base::background::retry;
 use crate::base::error::{Error, Result};
 use crate::base::report::{Damage, Report};
 use crate::debug::guard::{MASK, Mask};
@@ -86,7 +86,7 @@ impl Inspection<'_> {
         if self.ledger.with(|ledger| core::mem::replace(&mut ledger.has_shut_down, true)) {
             return;
         }
-        let flushed = persist(|| self.flush());
+        let flushed = retry(|| self.flush());
         let (live, held): (_, Vec<_>) = (
             self.live_blocks(),
             self.ledger.with(|l| l.parked.iter().map(|freed| freed.block.clone()).collect()),
@@ -94,7 +94,7 @@ impl Inspection<'_> {
         let guarded: Vec<_> =
             live.iter().chain(&held).filter(|_| self.options.guard).cloned().collect();
         let found =
-            if guarded.is_empty() { Ok(Vec::new()) } else { persist(|| self.examine(&guarded)) };
+            if guarded.is_empty() { Ok(Vec::new()) } else { retry(|| self.examine(&guarded)) };
         let unseen = self.ledger.with(|ledger| ledger.samples.len() + ledger.quarantine.len())
             + found.as_ref().map_or(guarded.len(), |_| 0);
         found.iter().flatten().for_each(|damage| self.report(&Report::Damage(damage.clone())));

@@ -63,6 +63,6 @@ extern "C" fn at_exit() {
         };
         // Not to the handler, which may be what the thread is stuck in.
         owner.inspection().into_iter().for_each(|inspection| _ = inspection.write_trace());
-        crate::base::log::shout(&format_args!("no checks were made at exit: {why}"));
+        crate::base::log::print_error(&format_args!("no checks were made at exit: {why}"));
     }
 }

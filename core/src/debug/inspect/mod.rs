@@ -26,7 +26,7 @@ use hashbrown::HashMap;
 
 use crate::base::addr::{QUANTUM, check_alignment, round_up};
 use crate::base::error::{Error, OutOfMemory, Result};
-use crate::base::log::shout;
+use crate::base::log::print_error;
 use crate::base::report::{Allocation, Caller, Report, Site};
 use crate::base::sync::{self, Lock};
 use crate::debug::guard::{MASK, Mask};
@@ -176,7 +176,7 @@ impl Inspection<'_> {
             })?;
 
         let hook = self.options.site_hook.as_ref();
-        let site = || Site::new(caller, hook.and_then(|hook| sync::survive(hook).flatten()));
+        let site = || Site::new(caller, hook.and_then(|hook| sync::catch_panic(hook).flatten()));
         let facts = Allocation {
             id: 0,
             address,
@@ -313,8 +313,8 @@ impl Inspection<'_> {
 
     fn report(self, report: &Report) {
         match &self.options.handler {
-            Some(handler) => sync::survive(|| handler(report)).unwrap_or(()),
-            None => shout(report),
+            Some(handler) => sync::catch_panic(|| handler(report)).unwrap_or(()),
+            None => print_error(report),
         }
     }
 

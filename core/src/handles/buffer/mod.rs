@@ -27,13 +27,13 @@ use uses::Uses;
 /// runtime cannot see a launch. It takes the graph to be launched on the stream that captured it,
 /// and later uses wait for that stream; but a launch waits for nothing by itself.
 pub struct Buffer<T> {
-    block: Block,
+    raw: RawBuffer,
     len: usize,
     element: PhantomData<fn() -> T>,
 }
 
 /// A buffer without its type.
-struct Block {
+struct RawBuffer {
     stream: Stream,
     addr: u64,
     uses: Uses,
@@ -52,7 +52,11 @@ impl<T: Pod> Buffer<T> {
             }
         }?;
         let uses = Uses::new(&stream.timeline, capture);
-        Ok(Self { block: Block { stream: stream.clone(), addr, uses }, len, element: PhantomData })
+        Ok(Self {
+            raw: RawBuffer { stream: stream.clone(), addr, uses },
+            len,
+            element: PhantomData,
+        })
     }
 }
 
@@ -68,13 +72,14 @@ impl Buffer<u8> {
         let addr = stream.allocate_as(Owner::Buffer, None, (len as u64, QUANTUM), caller)?;
         let queued = (len > 0).then(|| queue(addr));
         // Only now, so that its write is behind the copy.
-        let block = Block { stream: stream.clone(), addr, uses: Uses::new(&stream.timeline, None) };
+        let raw =
+            RawBuffer { stream: stream.clone(), addr, uses: Uses::new(&stream.timeline, None) };
         match stream.shared.pool.observe(queued.transpose()) {
-            Ok(_) => Ok(Self { block, len, element: PhantomData }),
+            Ok(_) => Ok(Self { raw, len, element: PhantomData }),
             Err(error) => {
                 // Another thread may have begun a capture meanwhile, and caught the copy in it.
                 if let Ok(Some(graph)) = stream.capture() {
-                    block.uses.keep_for(graph, Some(&stream.timeline), Access::Write);
+                    raw.uses.keep_for(graph, Some(&stream.timeline), Access::Write);
                 }
                 Err(error)
             }
@@ -100,23 +105,23 @@ impl<T> Buffer<T> {
 
     /// The stream that it was made on.
     pub fn stream(&self) -> &Stream {
-        &self.block.stream
+        &self.raw.stream
     }
 
     /// Its id and sizes. `None` if it has no bytes.
     pub fn allocation(&self) -> Option<Allocation> {
-        self.block.stream.shared.allocation(self.block.addr)
+        self.raw.stream.shared.allocation(self.raw.addr)
     }
 
     /// Checks its guards. See [`Runtime::check`](crate::Runtime::check).
     pub fn check(&self) -> Result<()> {
-        self.block.stream.shared.guarded()?.check(self.block.addr)
+        self.raw.stream.shared.guarded()?.check(self.raw.addr)
     }
 
     /// Drops it, but checks its guards first as [`check`](Self::check) does, and returns what that
     /// finds instead of reporting it. It is freed whatever the result.
     pub fn free_checked(mut self) -> Result<()> {
-        let Block { stream, addr, uses } = &mut self.block;
+        let RawBuffer { stream, addr, uses } = &mut self.raw;
         let inspection = stream.shared.guarded()?;
         inspection.free_checked(core::mem::take(addr), Owner::Buffer, uses.others(&stream.timeline))
     }
@@ -125,13 +130,13 @@ impl<T> Buffer<T> {
     /// uses the buffer, take the address from [`address_for_read`](Self::address_for_read) or
     /// [`address_for_write`](Self::address_for_write).
     pub fn address(&self) -> u64 {
-        self.block.addr
+        self.raw.addr
     }
 
     /// Where the address is kept, for launch APIs that take arguments by pointer. For backends.
     #[doc(hidden)]
     pub fn address_slot(&self) -> &u64 {
-        &self.block.addr
+        &self.raw.addr
     }
 
     /// The address, for work that reads the buffer on `stream`. The stream is made to wait for the
@@ -151,24 +156,24 @@ impl<T> Buffer<T> {
     /// buffer is next used or dropped. For backends.
     #[doc(hidden)]
     pub fn address_for_stranger(&self, stream: &dyn DeviceStream) -> Result<u64> {
-        self.block
+        self.raw
             .stream
             .shared
             .pool
-            .observe(self.block.uses.lend(stream))
-            .map(|()| self.block.addr)
+            .observe(self.raw.uses.enter_unadopted(stream))
+            .map(|()| self.raw.addr)
     }
 
     /// The same memory as `len` elements of another type, which take up just as many bytes.
     pub(crate) fn recast<U>(self, len: usize) -> Buffer<U> {
         debug_assert_eq!(self.size(), len as u64 * size_of::<U>() as u64);
-        Buffer { block: self.block, len, element: PhantomData }
+        Buffer { raw: self.raw, len, element: PhantomData }
     }
 
     /// Like `address_for_read`, for a stream that is known not to be capturing.
     pub(crate) fn order_for_read(&self, stream: &Stream) -> Result<()> {
         if self.is_usable_on(stream)? {
-            stream.shared.pool.observe(self.block.uses.enter(&stream.timeline, Access::Read))?;
+            stream.shared.pool.observe(self.raw.uses.enter(&stream.timeline, Access::Read))?;
         }
         Ok(())
     }
@@ -214,7 +219,7 @@ impl<T> Buffer<T> {
             return Ok(());
         }
         let Some(graph) = stream.capture()? else { return self.run(stream, access, queue) };
-        let Block { addr, uses, .. } = &self.block;
+        let RawBuffer { addr, uses, .. } = &self.raw;
         stream
             .shared
             .pool
@@ -227,7 +232,7 @@ impl<T> Buffer<T> {
         access: Access,
         queue: impl FnOnce(u64) -> Result<()>,
     ) -> Result<()> {
-        let Block { addr, uses, .. } = &self.block;
+        let RawBuffer { addr, uses, .. } = &self.raw;
         let queued =
             stream.shared.pool.observe(uses.run(&stream.timeline, access, || queue(*addr)));
         // Another thread may have begun a capture since the last look, and caught the work in it.
@@ -239,22 +244,22 @@ impl<T> Buffer<T> {
 
     /// Whether there are any bytes to order. Fails for a stream of another runtime.
     fn is_usable_on(&self, stream: &Stream) -> Result<bool> {
-        stream.check_runtime(&self.block.stream.shared).map(|()| self.block.addr != 0)
+        stream.check_runtime(&self.raw.stream.shared).map(|()| self.raw.addr != 0)
     }
 
     fn address_for(&self, stream: &Stream, access: Access) -> Result<u64> {
         if self.is_usable_on(stream)? {
-            let (uses, user) = (&self.block.uses, &stream.timeline);
+            let (uses, user) = (&self.raw.uses, &stream.timeline);
             stream.shared.pool.observe(match stream.capture()? {
                 None => uses.enter(user, access),
                 Some(graph) => uses.enter_graph(user, access, graph),
             })?;
         }
-        Ok(self.block.addr)
+        Ok(self.raw.addr)
     }
 }
 
-impl Drop for Block {
+impl Drop for RawBuffer {
     fn drop(&mut self) {
         let Stream { shared, timeline, .. } = &self.stream;
         if self.addr != 0 && !shared.pool.device.is_inherited() {
@@ -269,6 +274,6 @@ impl Drop for Block {
 
 impl<T> fmt::Debug for Buffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Buffer<{}>[{}] at {:#x}", core::any::type_name::<T>(), self.len, self.block.addr)
+        write!(f, "Buffer<{}>[{}] at {:#x}", core::any::type_name::<T>(), self.len, self.raw.addr)
     }
 }

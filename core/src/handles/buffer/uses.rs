@@ -81,7 +81,7 @@ impl History {
     }
 
     /// The uses by live graphs that an access conflicts with.
-    fn rivals(&mut self, access: Access) -> Vec<GraphUse> {
+    fn graph_conflicts(&mut self, access: Access) -> Vec<GraphUse> {
         self.graphs.retain(|used| used.graph.is_alive());
         self.graphs
             .iter()
@@ -121,16 +121,16 @@ impl History {
 pub(super) struct Uses {
     history: Lock<History>,
     /// The capture whose private pool the memory is from.
-    born_in: Option<u64>,
+    allocated_in: Option<u64>,
 }
 
 impl Uses {
-    pub fn new(home: &Arc<Timeline>, capture: Option<Capture>) -> Self {
-        let born_in = capture.as_ref().map(|graph| graph.id);
+    pub fn new(own: &Arc<Timeline>, capture: Option<Capture>) -> Self {
+        let allocated_in = capture.as_ref().map(|graph| graph.id);
         // A capture gets clean memory, or memory whose earlier owner is ordered within the graph.
-        let written = if born_in.is_some() { 0 } else { home.ticket() };
+        let written = if allocated_in.is_some() { 0 } else { own.ticket() };
         let mut history = History {
-            writer: home.clone(),
+            writer: own.clone(),
             written,
             reread: 0,
             readers: BTreeMap::new(),
@@ -140,11 +140,11 @@ impl Uses {
         if let Some(graph) = capture {
             history.note_graph(GraphUse {
                 graph,
-                timeline: Some(home.clone()),
+                timeline: Some(own.clone()),
                 access: Access::Write,
             });
         }
-        Self { history: Lock::new(history), born_in }
+        Self { history: Lock::new(history), allocated_in }
     }
 
     /// Orders `user`, which is not capturing, behind the uses that conflict with this one, and notes
@@ -176,11 +176,11 @@ impl Uses {
     }
 
     fn order(&self, user: &Arc<Timeline>, access: Access) -> Result<()> {
-        let (obstacles, is_crowded) = self.obstacles(Some(user), access);
+        let (dependencies, is_crowded) = self.dependencies(Some(user), access);
         if is_crowded && access == Access::Read {
             self.prune_readers()?;
         }
-        obstacles.iter().try_for_each(|fence| fence.order(user))
+        dependencies.iter().try_for_each(|fence| fence.order(user))
     }
 
     /// Lets go of the streams whose reads are done. It runs when their number has grown by half, so
@@ -204,7 +204,8 @@ impl Uses {
 
     /// Like `enter`, for a stream that is capturing `graph`.
     pub fn enter_graph(&self, user: &Arc<Timeline>, access: Access, graph: Capture) -> Result<()> {
-        let (fences, rivals) = self.history.with(|h| (h.conflicts(None, access), h.rivals(access)));
+        let (fences, graph_conflicts) =
+            self.history.with(|h| (h.conflicts(None, access), h.graph_conflicts(access)));
         // A graph cannot wait for work outside it, so the host does. Only what its own stream queued
         // earlier is sure to be ahead of a launch.
         fences
@@ -212,8 +213,10 @@ impl Uses {
             .filter(|fence| !graph.began_on(&fence.timeline))
             .try_for_each(Fence::synchronize)?;
         // Within the graph, a wait is an edge.
-        let branches =
-            rivals.iter().filter(|used| used.graph.id == graph.id).flat_map(|used| &used.timeline);
+        let branches = graph_conflicts
+            .iter()
+            .filter(|used| used.graph.id == graph.id)
+            .flat_map(|used| &used.timeline);
         for branch in branches.filter(|branch| !Arc::ptr_eq(branch, user)) {
             user.stream.wait(&*branch.stream.record()?)?;
         }
@@ -229,36 +232,37 @@ impl Uses {
 
     /// All that an access outside a graph must come after, launches of graphs included, and whether
     /// it is time to prune the readers.
-    fn obstacles(&self, user: Option<&Arc<Timeline>>, access: Access) -> (Vec<Fence>, bool) {
-        let (mut fences, rivals, is_crowded) = self.history.with(|h| {
-            (h.conflicts(user, access), h.rivals(access), h.readers.len() > h.prune_above)
+    fn dependencies(&self, user: Option<&Arc<Timeline>>, access: Access) -> (Vec<Fence>, bool) {
+        let (mut fences, graph_conflicts, is_crowded) = self.history.with(|h| {
+            (h.conflicts(user, access), h.graph_conflicts(access), h.readers.len() > h.prune_above)
         });
-        let origins =
-            rivals.iter().flat_map(|used| used.graph.origins.iter().filter_map(Weak::upgrade));
+        let origins = graph_conflicts
+            .iter()
+            .flat_map(|used| used.graph.origins.iter().filter_map(Weak::upgrade));
         fences.extend(origins.map(|timeline| timeline.fence()));
         (fences, is_crowded)
     }
 
     /// Waits on the host for every user, on behalf of a stream that cannot be tracked.
-    pub fn lend(&self, stranger: &dyn DeviceStream) -> Result<()> {
-        let capture = stranger.capture()?.map(|id| Capture::join(stranger, id)).transpose()?;
-        self.obstacles(None, Access::Write).0.iter().try_for_each(Fence::synchronize)?;
+    pub fn enter_unadopted(&self, stream: &dyn DeviceStream) -> Result<()> {
+        let capture = stream.capture()?.map(|id| Capture::join(stream, id)).transpose()?;
+        self.dependencies(None, Access::Write).0.iter().try_for_each(Fence::synchronize)?;
         capture.into_iter().for_each(|graph| self.keep_for(graph, None, Access::Write));
         Ok(())
     }
 
-    /// Who may still use the memory, apart from the work queued on `home`.
-    pub fn others(&self, home: &Arc<Timeline>) -> Users {
+    /// Who may still use the memory, apart from the work queued on `own`.
+    pub fn others(&self, own: &Arc<Timeline>) -> Users {
         // Its own capture may reuse it on its own stream, and keeps it from everybody else.
         let is_own = |used: &GraphUse| {
-            Some(used.graph.id) == self.born_in
-                && used.timeline.as_ref().is_some_and(|timeline| Arc::ptr_eq(timeline, home))
+            Some(used.graph.id) == self.allocated_in
+                && used.timeline.as_ref().is_some_and(|timeline| Arc::ptr_eq(timeline, own))
         };
         self.history.with(|history| {
             let graphs =
                 history.graphs.iter().filter(|used| used.graph.is_alive() && !is_own(used));
             let graphs = graphs.map(|used| used.graph.clone()).collect();
-            Users { graphs, fences: history.conflicts(Some(home), Access::Write) }
+            Users { graphs, fences: history.conflicts(Some(own), Access::Write) }
         })
     }
 }

@@ -6,7 +6,7 @@ use super::{Array, DeviceArray, DeviceValue, HostArray, HostValue, Shaped, Value
 use crate::base::error::Result;
 use crate::base::report::Caller;
 use crate::handles::stream::Stream;
-use crate::transfer::{Lent, Reader, Rejected, Transfer, copy_on_host};
+use crate::transfer::{Lent, ReadBy, Rejected, Transfer, copy_on_host};
 
 impl Lent for HostValue {
     fn is_busy(&self) -> bool {
@@ -62,14 +62,14 @@ impl Stream {
             Ok(to) => to,
             Err(error) => return Err(self.reject(error, from)),
         };
-        self.mark();
+        self.record();
         to.arrays_mut().zip(from.into_arrays()).for_each(|(to, from)| to.kept = Some(from.into()));
         Ok(to)
     }
 
     /// Like [`start_download`](Self::start_download).
     pub fn start_download_value(&self, from: &DeviceValue) -> Result<Transfer<HostValue>> {
-        self.queue_download_value(from).map(|to| self.seal(to))
+        self.queue_download_value(from).map(|to| self.in_flight(to))
     }
 
     /// Like [`start_read`](Self::start_read).
@@ -89,7 +89,7 @@ impl Stream {
     ) -> Result<()> {
         to.accept(from)?;
         to.arrays_mut().zip(from.arrays()).try_for_each(|(to, from)| match &from.kept {
-            Some(kept) => copy_on_host(to.bytes_mut(), kept.bytes(), Reader::Host),
+            Some(kept) => copy_on_host(to.bytes_mut(), kept.bytes(), ReadBy::Host),
             None => self.read(to.bytes_mut(), &from.buffer),
         })
     }
@@ -157,7 +157,7 @@ impl Stream {
     fn queue_read_value(&self, to: &mut HostValue, from: &DeviceValue) -> Result<()> {
         to.accept(from)?;
         to.arrays_mut().zip(from.arrays()).try_for_each(|(to, from)| match &from.kept {
-            Some(kept) => copy_on_host(to.bytes_mut(), kept.bytes(), Reader::Host),
+            Some(kept) => copy_on_host(to.bytes_mut(), kept.bytes(), ReadBy::Host),
             None => self.queue_read(&mut to.bytes, &from.buffer),
         })
     }

@@ -6,15 +6,15 @@ use core::ops::{Deref, DerefMut};
 use core::panic::Location;
 use core::task::{Poll, Waker, ready};
 
-use super::spent::{Remains, SMALL_IF_COPIED_OUT};
-use super::{Feed, Front, Operation, Room, State, queue_methods};
+use super::backlog::{SMALL_IF_COPIED_OUT, Taken};
+use super::{Feed, Front, Operation, Permit, State, queue_methods};
 use crate::base::error::{Error, Result, same_length};
 use crate::base::report::Caller;
 use crate::base::shape::Shape;
 use crate::handles::stream::Stream;
 use crate::host::HostBuffer;
 use crate::transfer::value::{Array, DeviceValue, HostValue, Value};
-use crate::transfer::{Direction, Reader, Rejected, copy_on_host};
+use crate::transfer::{Direction, ReadBy, Rejected, copy_on_host};
 
 /// A FIFO of values on their way to the device. An item's upload starts when it is pushed, and the
 /// consumer's stream waits for it while the host does not. Clones are the same queue.
@@ -66,7 +66,7 @@ impl Infeed {
             let item = if self.is_small(room.bytes) {
                 let mut host = stream.host_value(value)?;
                 for (to, from) in host.arrays_mut().zip(value.arrays()) {
-                    copy_on_host(to.bytes_mut(), from.bytes(), Reader::Device)?;
+                    copy_on_host(to.bytes_mut(), from.bytes(), ReadBy::Device)?;
                 }
                 Item::Small(host)
             } else {
@@ -78,7 +78,7 @@ impl Infeed {
                         stream.stage(addr, from.bytes(), &mut staging)
                     })?;
                 }
-                stream.mark();
+                stream.record();
                 Item::Large { value: target, staging }
             };
             Poll::Ready(room.commit(item, |item| item).map_err(|(error, _)| error))
@@ -184,45 +184,45 @@ impl Infeed {
         mut consume: impl FnMut(&mut Item) -> Result<Option<DeviceValue>> + Send + 'a,
         finish: fn(Option<DeviceValue>) -> T,
     ) -> Operation<'a, T> {
-        let mut announced = false;
+        let mut has_run_hook = false;
         Operation::new(move |waker| {
             stream.check_runtime(&self.0.stream.shared)?;
-            let mut front: Front<'_, Item> = ready!(self.0.front(&mut announced, waker))?;
+            let mut front: Front<'_, Item> = ready!(self.0.front(&mut has_run_hook, waker))?;
             stream.shared.pool.observe(stream.timeline.refuse_capture())?;
             let made = consume(front.item_mut())?;
             let reached = stream.timeline.fence();
             // A small item's pinned memory comes out too, so that it is dropped outside the lock.
             let (own, needs_event, _host) =
-                front.take(|item, State { ring, spent, .. }| match item {
+                front.take(|item, State { ring, backlog, .. }| match item {
                     Item::Small(host) => {
                         ring.release(host.size());
-                        (None, spent.add_small(reached, host.size()), Some(host))
+                        (None, backlog.add_small(reached, host.size()), Some(host))
                     }
                     Item::Large { value, staging } => {
-                        spent.add_large(Remains { reached, bytes: value.size(), staging });
+                        backlog.add_large(Taken { reached, bytes: value.size(), staging });
                         (Some(value), true, None)
                     }
                 });
             // Now, so that a producer does not also wait for the work that uses the item.
-            needs_event.then(|| stream.mark());
+            needs_event.then(|| stream.record());
             Poll::Ready(Ok(finish(own.or(made))))
         })
     }
 
-    fn room(&self, bytes: u64, waker: Option<&Waker>) -> Poll<Result<Room<'_, Item>>> {
+    fn room(&self, bytes: u64, waker: Option<&Waker>) -> Poll<Result<Permit<'_, Item>>> {
         let feed = &*self.0;
         loop {
             if let Poll::Ready(room) = feed.reserve(bytes, waker) {
                 return Poll::Ready(room);
             }
-            let Some(oldest) = feed.state.with(|state| state.spent.obstacle()) else {
+            let Some(oldest) = feed.state.with(|state| state.backlog.next_fence()) else {
                 return if waker.is_some() { Poll::Pending } else { feed.reserve(bytes, None) };
             };
             ready!(feed.stream.shared.poll_fence(&oldest, waker))?;
             // The pinned memory goes back first, so that whoever gets the room finds it in the pool.
-            let (large, _small) = feed.state.with(|state| state.spent.take_reached());
+            let (large, _small) = feed.state.with(|state| state.backlog.take_reached());
             let mut sizes = Vec::with_capacity(large.len());
-            for Remains { bytes, staging, .. } in large {
+            for Taken { bytes, staging, .. } in large {
                 staging.into_iter().for_each(HostBuffer::drop_polling);
                 sizes.push(bytes);
             }
@@ -252,7 +252,7 @@ pub struct Slot<'a> {
     /// `None` for a small item.
     target: Option<DeviceValue>,
     _watch: PanicWatch<'a>,
-    room: Room<'a, Item>,
+    room: Permit<'a, Item>,
 }
 
 struct PanicWatch<'a>(&'a Infeed);
@@ -279,7 +279,7 @@ impl Slot<'_> {
             if let Err(error) = stream.queue_write_value(target, &mut host) {
                 return Err(stream.reject(error, host));
             }
-            stream.mark();
+            stream.record();
         }
         let build = |host: HostValue| match target {
             Some(value) => {

@@ -3,37 +3,37 @@
 //! This file is what the two share: the ring under its lock, who waits for it, and the hooks. Room
 //! and the front item are held by guards, so that an error or a panic gives them back.
 
+mod backlog;
 mod infeed;
 mod operation;
 mod outfeed;
 mod ring;
-mod spent;
 
 use alloc::sync::Arc;
 use core::task::{Poll, Waker};
 
+use backlog::Backlog;
 pub use infeed::{Infeed, Slot};
 pub use operation::Operation;
 pub use outfeed::Outfeed;
 use ring::Ring;
-use spent::Spent;
 
 use crate::base::error::{DeviceError, Error, Result};
 use crate::base::sync::Lock;
 use crate::base::wait::Waiters;
 use crate::handles::stream::Stream;
-use crate::pool::Mourner;
+use crate::pool::LossListener;
 
-type Hook = Arc<dyn Fn() + Send + Sync>;
+type Callback = Arc<dyn Fn() + Send + Sync>;
 
 struct State<T> {
     ring: Ring<T>,
     /// Only the infeed has any.
-    spent: Spent,
+    backlog: Backlog,
     producers: Waiters,
     consumers: Waiters,
-    on_empty: Option<Hook>,
-    before_pop: Option<Hook>,
+    on_empty: Option<Callback>,
+    before_pop: Option<Callback>,
 }
 
 struct Feed<T> {
@@ -47,14 +47,14 @@ impl<T: Send + 'static> Feed<T> {
     fn new(stream: Stream, small: u64) -> Arc<Self> {
         let state = State {
             ring: Ring::new(2),
-            spent: Spent::default(),
+            backlog: Backlog::default(),
             producers: Waiters::default(),
             consumers: Waiters::default(),
             on_empty: None,
             before_pop: None,
         };
         let feed = Arc::new(Self { stream, small, state: Lock::new(state) });
-        feed.stream.shared.pool.tell_of_loss(Arc::downgrade(&feed) as _);
+        feed.stream.shared.pool.add_loss_listener(Arc::downgrade(&feed) as _);
         feed
     }
 }
@@ -80,9 +80,9 @@ impl<T> Feed<T> {
         Ok(())
     }
 
-    fn reserve(&self, bytes: u64, waker: Option<&Waker>) -> Poll<Result<Room<'_, T>>> {
+    fn reserve(&self, bytes: u64, waker: Option<&Waker>) -> Poll<Result<Permit<'_, T>>> {
         let reserved = self.state.with(|state| {
-            let reserved = match state.spent.is_lagging() {
+            let reserved = match state.backlog.is_lagging() {
                 true => state
                     .ring
                     .check_open()
@@ -94,44 +94,44 @@ impl<T> Feed<T> {
                 .inspect(|waker| state.producers.register(waker));
             reserved
         });
-        reserved.map_ok(|()| Room { feed: self, bytes })
+        reserved.map_ok(|()| Permit { feed: self, bytes })
     }
 
-    /// The front item. `announced` makes the hook run once for an operation, however often it polls.
-    fn front(&self, announced: &mut bool, waker: Option<&Waker>) -> Poll<Result<Front<'_, T>>> {
-        let lent = loop {
+    /// The front item. `has_run_hook` makes the hook run once for an operation, however often it polls.
+    fn front(&self, has_run_hook: &mut bool, waker: Option<&Waker>) -> Poll<Result<Front<'_, T>>> {
+        let front = loop {
             let outcome = self.state.with(|state| {
-                let hook = state.before_pop.as_ref().filter(|_| !*announced);
+                let hook = state.before_pop.as_ref().filter(|_| !*has_run_hook);
                 hook.map_or(Ok(()), |hook| Err(hook.clone()))?;
-                let lent = state.ring.lend();
+                let front = state.ring.check_out();
                 waker
-                    .filter(|_| lent.is_pending())
+                    .filter(|_| front.is_pending())
                     .inspect(|waker| state.consumers.register(waker));
-                Ok::<_, Hook>(lent)
+                Ok::<_, Callback>(front)
             });
-            *announced = true;
+            *has_run_hook = true;
             match outcome {
-                Ok(lent) => break lent,
+                Ok(front) => break front,
                 Err(hook) => hook(),
             }
         };
-        lent.map_ok(|item| Front { feed: self, item: Some(item) })
+        front.map_ok(|item| Front { feed: self, item: Some(item) })
     }
 }
 
-impl<T: Send> Mourner for Feed<T> {
+impl<T: Send> LossListener for Feed<T> {
     fn device_lost(&self, error: DeviceError) {
         self.close(error.into());
     }
 }
 
 /// Room for one item, which is given back unless the item is committed.
-struct Room<'a, T> {
+struct Permit<'a, T> {
     feed: &'a Feed<T>,
     bytes: u64,
 }
 
-impl<T> Room<'_, T> {
+impl<T> Permit<'_, T> {
     /// Queues the item that `build` makes of `parts`. If the queue has closed, hands those back.
     fn commit<P>(self, parts: P, build: impl FnOnce(P) -> T) -> Result<(), (Error, P)> {
         // Unused, `build` is dropped outside the lock with whatever it owns.
@@ -152,7 +152,7 @@ impl<T> Room<'_, T> {
     }
 }
 
-impl<T> Drop for Room<'_, T> {
+impl<T> Drop for Permit<'_, T> {
     fn drop(&mut self) {
         self.feed.change(|state| state.ring.release(self.bytes));
     }
@@ -178,7 +178,7 @@ impl<T> Front<'_, T> {
     fn take<R>(mut self, keep: impl FnOnce(T, &mut State<T>) -> R) -> R {
         let item = self.item.take().expect("taking the item consumes the guard");
         let (result, hook) = self.feed.change(|state| {
-            state.ring.settle(None);
+            state.ring.check_in(None);
             (keep(item, state), state.on_empty.clone().filter(|_| state.ring.len() == 0))
         });
         hook.inspect(|hook| hook());
@@ -189,7 +189,7 @@ impl<T> Front<'_, T> {
 impl<T> Drop for Front<'_, T> {
     fn drop(&mut self) {
         if let Some(item) = self.item.take() {
-            self.feed.change(|state| state.ring.settle(Some(item)));
+            self.feed.change(|state| state.ring.check_in(Some(item)));
         }
     }
 }
@@ -216,7 +216,7 @@ macro_rules! queue_methods {
     ($name:ident) => {
         impl $name {
             pub(crate) fn on(stream: Stream) -> Self {
-                Self(Feed::new(stream, super::spent::SMALL))
+                Self(Feed::new(stream, super::backlog::SMALL))
             }
 
             /// The most items and bytes that it holds. The default is 2 items, of any size. A single
@@ -228,14 +228,14 @@ macro_rules! queue_methods {
             /// Calls `hook` on the consumer's thread whenever taking an item leaves the queue empty.
             /// It replaces any earlier one. A hook that owns the queue keeps it alive for good.
             pub fn on_empty(&self, hook: impl Fn() + Send + Sync + 'static) {
-                let hook: super::Hook = Arc::new(hook);
+                let hook: super::Callback = Arc::new(hook);
                 drop(self.0.state.with(|state| state.on_empty.replace(hook)));
             }
 
             /// Calls `hook` on the consumer's thread at the start of each attempt to take an item,
             /// even if there is none, so it may push one. Otherwise like [`on_empty`](Self::on_empty).
             pub fn before_pop(&self, hook: impl Fn() + Send + Sync + 'static) {
-                let hook: super::Hook = Arc::new(hook);
+                let hook: super::Callback = Arc::new(hook);
                 drop(self.0.state.with(|state| state.before_pop.replace(hook)));
             }
 

@@ -8,7 +8,7 @@ use crate::base::error::{Error, Result};
 use crate::handles::stream::Stream;
 use crate::order::timeline::Fence;
 use crate::transfer::value::{Array, DeviceValue, HostValue, Value};
-use crate::transfer::{Reader, copy_on_host};
+use crate::transfer::{ReadBy, copy_on_host};
 
 /// A FIFO of values on their way to the host. An item's download is queued when it is pushed, behind
 /// the work that writes it, and it holds its room until it is taken. Clones are the same queue.
@@ -29,15 +29,16 @@ impl Outfeed {
     pub fn push<'a>(&'a self, value: &'a DeviceValue) -> Operation<'a, ()> {
         Operation::new(move |waker| {
             let (room, stream) = (ready!(self.0.reserve(value.size(), waker))?, &self.0.stream);
-            let item = Item { value: stream.queue_download_value(value)?, arrived: stream.mark() };
+            let item =
+                Item { value: stream.queue_download_value(value)?, arrived: stream.record() };
             Poll::Ready(room.commit(item, |item| item).map_err(|(error, _)| error))
         })
     }
 
     /// Takes the next item, in fresh pinned memory, once it has arrived.
     pub fn pop(&self) -> Operation<'_, HostValue> {
-        let mut announced = false;
-        Operation::new(move |waker| self.arrived(&mut announced, waker).map_ok(take))
+        let mut has_run_hook = false;
+        Operation::new(move |waker| self.arrived(&mut has_run_hook, waker).map_ok(take))
     }
 
     /// Copies the next item into `to`, once it has arrived. If the shapes differ, the item stays.
@@ -45,12 +46,12 @@ impl Outfeed {
         &'a self,
         to: &'a mut Value<Array<B>>,
     ) -> Operation<'a, ()> {
-        let mut announced = false;
+        let mut has_run_hook = false;
         Operation::new(move |waker| {
-            let front = ready!(self.arrived(&mut announced, waker))?;
+            let front = ready!(self.arrived(&mut has_run_hook, waker))?;
             to.accept(&front.item().value)?;
             for (to, from) in to.arrays_mut().zip(front.item().value.arrays()) {
-                copy_on_host(to.bytes_mut(), from.bytes(), Reader::Host)?;
+                copy_on_host(to.bytes_mut(), from.bytes(), ReadBy::Host)?;
             }
             take(front);
             Poll::Ready(Ok(()))
@@ -59,10 +60,10 @@ impl Outfeed {
 
     fn arrived(
         &self,
-        announced: &mut bool,
+        has_run_hook: &mut bool,
         waker: Option<&Waker>,
     ) -> Poll<Result<Front<'_, Item>>> {
-        let front = ready!(self.0.front(announced, waker))?;
+        let front = ready!(self.0.front(has_run_hook, waker))?;
         ready!(self.0.stream.shared.poll_fence(&front.item().arrived, waker))?;
         Poll::Ready(Ok(front))
     }

@@ -15,7 +15,7 @@ pub(super) struct Ring<T> {
     items: usize,
     bytes: u64,
     queue: VecDeque<T>,
-    is_lent: bool,
+    is_checked_out: bool,
     /// What producers get from now on, and consumers once the queue is drained.
     closed: Option<Error>,
 }
@@ -28,13 +28,13 @@ impl<T> Ring<T> {
             items: 0,
             bytes: 0,
             queue: VecDeque::new(),
-            is_lent: false,
+            is_checked_out: false,
             closed: None,
         }
     }
 
     pub fn len(&self) -> usize {
-        self.queue.len() + usize::from(self.is_lent)
+        self.queue.len() + usize::from(self.is_checked_out)
     }
 
     pub fn check_open(&self) -> Result<()> {
@@ -64,20 +64,20 @@ impl<T> Ring<T> {
         self.queue.push_back(item);
     }
 
-    /// Lends out the front item, until `settle`.
-    pub fn lend(&mut self) -> Poll<Result<T>> {
+    /// Hands out the front item, until `check_in`.
+    pub fn check_out(&mut self) -> Poll<Result<T>> {
         let is_lost = self.closed.as_ref().is_some_and(Error::is_device_lost);
         if is_lost || self.len() == 0 {
             self.check_open()?;
         }
-        let front = (!self.is_lent).then(|| self.queue.pop_front()).flatten();
-        self.is_lent |= front.is_some();
+        let front = (!self.is_checked_out).then(|| self.queue.pop_front()).flatten();
+        self.is_checked_out |= front.is_some();
         front.map_or(Poll::Pending, |item| Poll::Ready(Ok(item)))
     }
 
-    /// Ends a loan, with the item if it was not kept.
-    pub fn settle(&mut self, returned: Option<T>) {
-        self.is_lent = false;
+    /// Ends a check-out, with the item if it was not kept.
+    pub fn check_in(&mut self, returned: Option<T>) {
+        self.is_checked_out = false;
         returned.into_iter().for_each(|item| self.queue.push_front(item));
     }
 
@@ -119,9 +119,12 @@ mod tests {
             (Err(Error::Closed), Poll::Ready(Err(Error::Closed)))
         );
         for (expected, returned) in [(1, Some(1)), (1, None), (2, None)] {
-            assert_eq!([ring.lend(), ring.lend()], [Poll::Ready(Ok(expected)), Poll::Pending]);
-            ring.settle(returned);
+            assert_eq!(
+                [ring.check_out(), ring.check_out()],
+                [Poll::Ready(Ok(expected)), Poll::Pending]
+            );
+            ring.check_in(returned);
         }
-        assert_eq!(ring.lend(), Poll::Ready(Err(Error::Closed)));
+        assert_eq!(ring.check_out(), Poll::Ready(Err(Error::Closed)));
     }
 }

@@ -1,8 +1,8 @@
 //! Streams that another library owns, and may destroy as soon as it has freed their memory.
 //!
 //! The pool records events lazily, so it may want a stream long after its last free. It therefore
-//! knows such a stream only as a [`Guest`]. When the last lease ends, the guest lets go of the stream,
-//! and keeps one event that answers for any unfinished work from then on.
+//! knows such a stream only as an [`ExternalStream`]. When the last lease ends, that lets go of the
+//! stream, and keeps one event that answers for any unfinished work from then on.
 
 use alloc::sync::Arc;
 use core::any::Any;
@@ -13,69 +13,69 @@ use crate::base::sync::Lock;
 use crate::base::wait::{self, Waiters};
 use crate::device::{DeviceEvent, DeviceMemory, DeviceResult, DeviceStream, GraphToken, HostSpan};
 
-/// Where the end of a guest's work is.
+/// Where the end of the stream's work is.
 enum Tail {
     /// All of it is done.
     Idle,
-    Lent(Arc<dyn DeviceStream>),
+    Leased(Arc<dyn DeviceStream>),
     Event(Arc<dyn DeviceEvent>),
     /// A stream of ours, behind the rest. Made only if the runtime has work of its own to queue.
-    StandIn(Arc<dyn DeviceStream>),
+    Proxy(Arc<dyn DeviceStream>),
 }
 
-struct Stay {
+struct State {
     device: Arc<dyn DeviceMemory>,
     tail: Tail,
-    /// The capture that was under way when the stream was lent.
-    lent_in: Option<u64>,
+    /// The capture that was under way when the stream was leased.
+    leased_in: Option<u64>,
     leases: usize,
 }
 
-impl Stay {
+impl State {
     fn record(&mut self) -> DeviceResult<Arc<dyn DeviceEvent>> {
         if let Tail::Event(event) = &self.tail { Ok(event.clone()) } else { self.queue()?.record() }
     }
 
     fn capture(&self) -> DeviceResult<Option<u64>> {
-        if let Tail::Lent(stream) = &self.tail { stream.capture() } else { Ok(None) }
+        if let Tail::Leased(stream) = &self.tail { stream.capture() } else { Ok(None) }
     }
 
     fn queue(&mut self) -> DeviceResult<Arc<dyn DeviceStream>> {
-        if let Tail::Lent(stream) | Tail::StandIn(stream) = &self.tail {
+        if let Tail::Leased(stream) | Tail::Proxy(stream) = &self.tail {
             return Ok(stream.clone());
         }
         let lacking = DeviceError::new(DeviceErrorKind::Failed, "there are no streams");
-        let stand_in = self.device.streams().ok_or(lacking)?.create()?;
+        let proxy = self.device.streams().ok_or(lacking)?.create()?;
         if let Tail::Event(event) = &self.tail {
-            stand_in.wait(&**event)?;
+            proxy.wait(&**event)?;
         }
-        self.tail = Tail::StandIn(stand_in.clone());
-        Ok(stand_in)
+        self.tail = Tail::Proxy(proxy.clone());
+        Ok(proxy)
     }
 
     /// A handle may have passed to a new stream meanwhile, so `stream` goes behind the earlier work.
-    fn arrive(&mut self, stream: Arc<dyn DeviceStream>) -> DeviceResult<()> {
-        if !matches!(self.tail, Tail::Lent(_)) {
-            self.lent_in = stream.capture()?;
-            match (&self.tail, self.lent_in) {
+    fn begin_lease(&mut self, stream: Arc<dyn DeviceStream>) -> DeviceResult<()> {
+        if !matches!(self.tail, Tail::Leased(_)) {
+            self.leased_in = stream.capture()?;
+            match (&self.tail, self.leased_in) {
                 (Tail::Idle, _) => {}
                 (_, None) => stream.wait(&*self.record()?)?,
                 // A graph cannot wait for work outside it.
                 (_, Some(_)) => self.record()?.synchronize()?,
             }
-            self.tail = Tail::Lent(stream);
+            self.tail = Tail::Leased(stream);
         }
         self.leases += 1;
         Ok(())
     }
 
-    fn leave(&mut self) -> Result<()> {
+    fn end_lease(&mut self) -> Result<()> {
         self.leases -= 1;
         if self.leases == 0 {
             self.tail = match self.capture()? {
                 None => Tail::Event(self.record()?),
-                // The earlier work was done on arrival, and all since is the graph's.
-                capture if capture == self.lent_in => Tail::Idle,
+                // The earlier work was done when the lease began, and all since is the graph's.
+                capture if capture == self.leased_in => Tail::Idle,
                 Some(_) => return Err(Error::Capturing),
             };
         }
@@ -84,74 +84,74 @@ impl Stay {
 }
 
 /// One queue for the pool, whether or not the other library's stream is there.
-pub(crate) struct Guest {
+pub(crate) struct ExternalStream {
     id: u64,
     /// `None` while a thread has it out, so that a stream is not let go in the middle of a call.
-    stay: Lock<(Option<Stay>, Waiters)>,
+    state: Lock<(Option<State>, Waiters)>,
 }
 
-impl Guest {
+impl ExternalStream {
     pub fn new(device: Arc<dyn DeviceMemory>, id: u64) -> Self {
-        let stay = Stay { device, tail: Tail::Idle, lent_in: None, leases: 0 };
-        Self { id, stay: Lock::new((Some(stay), Waiters::default())) }
+        let state = State { device, tail: Tail::Idle, leased_in: None, leases: 0 };
+        Self { id, state: Lock::new((Some(state), Waiters::default())) }
     }
 
     /// Begins a lease of `stream`.
-    pub fn arrive(&self, stream: Arc<dyn DeviceStream>) -> DeviceResult<()> {
-        self.with(|stay| stay.arrive(stream))
+    pub fn begin_lease(&self, stream: Arc<dyn DeviceStream>) -> DeviceResult<()> {
+        self.with(|state| state.begin_lease(stream))
     }
 
     /// Ends a lease.
-    pub fn leave(&self) -> Result<()> {
-        self.with(Stay::leave)
+    pub fn end_lease(&self) -> Result<()> {
+        self.with(State::end_lease)
     }
 
-    fn with<R>(&self, call: impl FnOnce(&mut Stay) -> R) -> R {
+    fn with<R>(&self, call: impl FnOnce(&mut State) -> R) -> R {
         /// Puts it back, also after a panic.
-        struct Out<'a>(&'a Guest, Option<Stay>);
+        struct Out<'a>(&'a ExternalStream, Option<State>);
         impl Drop for Out<'_> {
             fn drop(&mut self) {
-                let waiters = self.0.stay.with(|(stay, waiters)| {
-                    *stay = self.1.take();
+                let waiters = self.0.state.with(|(state, waiters)| {
+                    *state = self.1.take();
                     waiters.take()
                 });
                 waiters.wake();
             }
         }
-        let stay = wait::block_on(|waker| {
-            self.stay.with(|(stay, waiters)| {
-                stay.take().map(Poll::Ready).unwrap_or_else(|| {
+        let state = wait::block_on(|waker| {
+            self.state.with(|(state, waiters)| {
+                state.take().map(Poll::Ready).unwrap_or_else(|| {
                     waiters.register(waker);
                     Poll::Pending
                 })
             })
         });
-        call(Out(self, None).1.insert(stay))
+        call(Out(self, None).1.insert(state))
     }
 
     fn queue<R>(&self, work: impl FnOnce(&dyn DeviceStream) -> DeviceResult<R>) -> DeviceResult<R> {
-        self.with(|stay| work(&*stay.queue()?))
+        self.with(|state| work(&*state.queue()?))
     }
 }
 
-/// Runs `work` with the backend's own stream, which a guest only wraps.
+/// Runs `work` with the backend's own stream, which an external one only wraps.
 pub(crate) fn on_backend<R>(
     stream: &dyn DeviceStream,
     work: impl FnOnce(&dyn DeviceStream) -> DeviceResult<R>,
 ) -> DeviceResult<R> {
-    match (stream as &dyn Any).downcast_ref::<Guest>() {
-        Some(guest) => guest.queue(work),
+    match (stream as &dyn Any).downcast_ref::<ExternalStream>() {
+        Some(external) => external.queue(work),
         None => work(stream),
     }
 }
 
-/// Records an event that is in no graph, and so may be queried. A guest is held throughout, or a
-/// lease that came and went could hide its capture.
+/// Records an event that is in no graph, and so may be queried. An external stream is held
+/// throughout, or a lease that came and went could hide its capture.
 pub(crate) fn record_uncaptured(stream: &dyn DeviceStream) -> Result<Arc<dyn DeviceEvent>> {
-    if let Some(guest) = (stream as &dyn Any).downcast_ref::<Guest>() {
-        return guest.with(|stay| match &stay.tail {
-            Tail::Lent(stream) => record_uncaptured(&**stream),
-            _ => Ok(stay.record()?),
+    if let Some(external) = (stream as &dyn Any).downcast_ref::<ExternalStream>() {
+        return external.with(|state| match &state.tail {
+            Tail::Leased(stream) => record_uncaptured(&**stream),
+            _ => Ok(state.record()?),
         });
     }
     refuse_capture(stream)?;
@@ -167,13 +167,13 @@ pub(crate) fn refuse_capture(stream: &dyn DeviceStream) -> Result<()> {
 
 // SAFETY: each call goes to the stream that holds the tail, and each new tail is behind the last.
 // The callers' contracts pass on unchanged.
-unsafe impl DeviceStream for Guest {
+unsafe impl DeviceStream for ExternalStream {
     fn id(&self) -> u64 {
         self.id
     }
 
     fn record(&self) -> DeviceResult<Arc<dyn DeviceEvent>> {
-        self.with(Stay::record)
+        self.with(State::record)
     }
 
     fn wait(&self, event: &dyn DeviceEvent) -> DeviceResult<()> {
@@ -201,7 +201,7 @@ unsafe impl DeviceStream for Guest {
     }
 
     fn capture(&self) -> DeviceResult<Option<u64>> {
-        self.with(|stay| stay.capture())
+        self.with(|state| state.capture())
     }
 
     fn attach_to_graph(&self, token: GraphToken) -> DeviceResult<()> {

@@ -21,7 +21,7 @@ const MOST_LAG: u64 = 256 * SMALL;
 const LAG_STEP: u64 = MOST_LAG / 4;
 
 /// What is left of a large item that was taken.
-pub(super) struct Remains {
+pub(super) struct Taken {
     /// On the consumer's stream, behind its wait for the upload.
     pub reached: Fence,
     pub bytes: u64,
@@ -30,16 +30,16 @@ pub(super) struct Remains {
 
 /// The items that were taken and that the device may not have reached, oldest first.
 #[derive(Default)]
-pub(super) struct Spent {
-    large: VecDeque<Remains>,
+pub(super) struct Backlog {
+    large: VecDeque<Taken>,
     /// With what each adds to `lag`.
     small: VecDeque<(Fence, u64)>,
     lag: u64,
 }
 
-impl Spent {
-    pub fn add_large(&mut self, remains: Remains) {
-        self.large.push_back(remains);
+impl Backlog {
+    pub fn add_large(&mut self, taken: Taken) {
+        self.large.push_back(taken);
     }
 
     /// Returns whether it is time for an event.
@@ -55,14 +55,14 @@ impl Spent {
     }
 
     /// What a producer that finds no room can wait for. With none, the next pop wakes it.
-    pub fn obstacle(&self) -> Option<Fence> {
+    pub fn next_fence(&self) -> Option<Fence> {
         let small = self.small.front().map(|(fence, _)| fence).filter(|_| self.is_lagging());
-        small.or_else(|| self.large.front().map(|remains| &remains.reached)).cloned()
+        small.or_else(|| self.large.front().map(|taken| &taken.reached)).cloned()
     }
 
     /// The caller drops both outside the lock.
-    pub fn take_reached(&mut self) -> (Vec<Remains>, Vec<(Fence, u64)>) {
-        let large = self.large.iter().take_while(|remains| remains.reached.is_done()).count();
+    pub fn take_reached(&mut self) -> (Vec<Taken>, Vec<(Fence, u64)>) {
+        let large = self.large.iter().take_while(|taken| taken.reached.is_done()).count();
         let small = self.small.iter().take_while(|(fence, _)| fence.is_done()).count();
         let small: Vec<_> = self.small.drain(..small).collect();
         self.lag -= small.iter().map(|(_, weight)| weight).sum::<u64>();

@@ -6,7 +6,7 @@ use alloc::vec::Vec;
 use core::slice::{from_raw_parts, from_raw_parts_mut};
 use core::sync::atomic::{AtomicUsize, Ordering};
 
-use super::staging::Reader;
+use super::staging::ReadBy;
 use crate::base::error::Result;
 
 const PART: usize = 64 << 10;
@@ -18,22 +18,22 @@ struct Piece {
     left: AtomicUsize,
 }
 
-pub(super) struct Errand {
+pub(super) struct ParallelCopy {
     pieces: Vec<Piece>,
     /// The length of every piece but the last, which may be shorter.
     stride: usize,
-    reader: Reader,
+    read_by: ReadBy,
     len: usize,
-    /// Bytes handed out. It passes `len` as workers find nothing left.
+    /// Bytes handed out. It passes `len` as helpers find nothing left.
     claimed: AtomicUsize,
 }
 
 // SAFETY: each part is handed out once, and `run` keeps its bytes borrowed until it is copied.
-unsafe impl Send for Errand {}
+unsafe impl Send for ParallelCopy {}
 // SAFETY: likewise.
-unsafe impl Sync for Errand {}
+unsafe impl Sync for ParallelCopy {}
 
-impl Errand {
+impl ParallelCopy {
     pub fn len(&self) -> usize {
         self.len
     }
@@ -58,9 +58,9 @@ impl Errand {
                 from_raw_parts(piece.from.add(offset), len),
             )
         };
-        match self.reader {
-            Reader::Host => to.copy_from_slice(from),
-            Reader::Device => super::bypass::copy(to, from),
+        match self.read_by {
+            ReadBy::Host => to.copy_from_slice(from),
+            ReadBy::Device => super::bypass::copy(to, from),
         }
         piece.left.fetch_sub(len, Ordering::Release);
         true
@@ -75,17 +75,17 @@ impl Errand {
     }
 }
 
-/// Copies the second of each pair to the first, with the help of whoever `invite` passes the errand
+/// Copies the second of each pair to the first, with the help of whoever `invite` passes the copy
 /// to. All pairs have one length in whole MiB, but the last may be shorter. The calling thread runs
 /// `copied` on each target in order, while later ones are copied.
 pub(super) fn run<T: AsMut<[u8]>>(
     pairs: &mut [(T, impl AsRef<[u8]>)],
-    reader: Reader,
-    invite: impl FnOnce(&Arc<Errand>),
+    read_by: ReadBy,
+    invite: impl FnOnce(&Arc<ParallelCopy>),
     mut copied: impl FnMut(&mut T) -> Result<()>,
 ) -> Result<()> {
     /// Finishes the copy before the borrows end, also after an error or a panic.
-    struct Finish(Arc<Errand>);
+    struct Finish(Arc<ParallelCopy>);
     impl Drop for Finish {
         fn drop(&mut self) {
             self.0.pieces.iter().for_each(|piece| self.0.finish(piece));
@@ -100,10 +100,10 @@ pub(super) fn run<T: AsMut<[u8]>>(
         pieces.push(Piece { to: to.as_mut_ptr(), from: from.as_ptr(), left: to.len().into() });
         targets.push(target);
     }
-    let errand = &Finish(Arc::new(Errand { pieces, stride, reader, len, claimed: 0.into() }));
-    invite(&errand.0);
-    errand.0.pieces.iter().zip(targets).try_for_each(|(piece, target)| {
-        errand.0.finish(piece);
+    let copy = &Finish(Arc::new(ParallelCopy { pieces, stride, read_by, len, claimed: 0.into() }));
+    invite(&copy.0);
+    copy.0.pieces.iter().zip(targets).try_for_each(|(piece, target)| {
+        copy.0.finish(piece);
         copied(target)
     })
 }
@@ -112,7 +112,7 @@ pub(super) fn run<T: AsMut<[u8]>>(
 mod tests {
     use alloc::vec::Vec;
 
-    use super::{PART, Reader, run};
+    use super::{PART, ReadBy, run};
     use crate::base::error::Error;
 
     const PIECE: usize = 1 << 20;
@@ -124,11 +124,11 @@ mod tests {
             let mut to = alloc::vec![0; len];
             let mut pairs: Vec<_> = to.chunks_mut(PIECE).zip(from.chunks(PIECE)).collect();
             let (mut late, mut expected) = (None, from.chunks(PIECE));
-            let invite = |errand: &alloc::sync::Arc<super::Errand>| {
-                let helper = late.insert(errand.clone()).clone();
+            let invite = |copy: &alloc::sync::Arc<super::ParallelCopy>| {
+                let helper = late.insert(copy.clone()).clone();
                 std::thread::spawn(move || while helper.step() {});
             };
-            let outcome = run(&mut pairs, Reader::Device, invite, |piece| {
+            let outcome = run(&mut pairs, ReadBy::Device, invite, |piece| {
                 assert!(Some(&piece[..]) == expected.next());
                 if fails { Err(Error::Closed) } else { Ok(()) }
             });
