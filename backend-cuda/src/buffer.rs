@@ -15,7 +15,6 @@ use tightfit_core::{Error, Result};
 
 use crate::device::Device;
 use crate::queue::{Queue, failed, id_of};
-use crate::stream::Stream;
 
 /// A buffer that cuBLAS and cudarc's copies take as `&x` and `&mut y`, and a kernel launch as
 /// [`x.on(&stream)?`](Self::on). It dereferences to the plain buffer for everything else.
@@ -30,7 +29,8 @@ use crate::stream::Stream;
 #[derive(Debug)]
 pub struct Buffer<T> {
     plain: tightfit_core::Buffer<T>,
-    made_on: Stream,
+    /// A CUDA stream, whatever is later swapped into `plain`.
+    made_on: tightfit_core::Stream,
 }
 
 /// A buffer's address as one argument of a kernel launch.
@@ -82,11 +82,10 @@ impl<T> Buffer<T> {
     /// cudarc waits for it instead, unless it is only being captured.
     fn lend<'a>(&self, stream: &'a CudaStream) -> Result<(u64, SyncOnDrop<'a>)> {
         let runtime = self.plain.stream().runtime();
-        let driver = &runtime.backend::<Device>().ok_or(Error::WrongRuntime)?.driver;
+        let device = runtime.backend::<Device>().ok_or(Error::WrongRuntime)?;
         // SAFETY: the wrapper is dropped within this call, while `stream` is borrowed.
-        let queue = Queue::new(driver, unsafe {
-            stream.context().wrap_borrowed_stream(stream.cu_stream())
-        });
+        let queue =
+            device.queue(unsafe { stream.context().wrap_borrowed_stream(stream.cu_stream()) });
         let addr = self.plain.address_for_stranger(&queue)?;
         Ok((addr, SyncOnDrop::Sync(queue.capture()?.is_none().then_some(stream))))
     }
@@ -121,7 +120,7 @@ impl<T> DeviceSlice<T> for Buffer<T> {
     }
 
     fn stream(&self) -> &Arc<CudaStream> {
-        self.made_on.cuda()
+        self.made_on.backend::<Queue>().expect("`try_from` checks the backend").cuda()
     }
 }
 
@@ -160,7 +159,8 @@ impl<T> TryFrom<tightfit_core::Buffer<T>> for Buffer<T> {
 
     /// Fails for a buffer of another backend.
     fn try_from(plain: tightfit_core::Buffer<T>) -> Result<Self> {
-        Ok(Self { made_on: plain.stream().clone().try_into()?, plain })
+        plain.stream().backend::<Queue>().ok_or(Error::WrongRuntime)?;
+        Ok(Self { made_on: plain.stream().clone(), plain })
     }
 }
 

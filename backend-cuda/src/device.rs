@@ -13,9 +13,11 @@ use tightfit_core::backend::{
 };
 use tightfit_core::mib;
 
-use crate::driver::{Binding, Driver, ForkSafe, call};
+use crate::driver::{Binding, Driver, ForkSafe, call, location_of};
 use crate::failure::describe;
-use crate::library::{is_forked, unavailable};
+use crate::library::{Library, is_forked, unavailable};
+use crate::peers::Access;
+use crate::pool::Pool;
 use crate::queue::{Queue, RawStream};
 
 /// `CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED`, under the name that every toolkit has.
@@ -28,7 +30,8 @@ const HAS_RDMA_PAGES: sys::CUdevice_attribute =
 /// One GPU, through one CUDA context. No call changes which context is current on its thread.
 #[derive(Clone)]
 pub struct Device {
-    pub(crate) driver: Arc<Driver>,
+    driver: Arc<Driver>,
+    access: Arc<Access>,
     info: DeviceInfo,
     has_virtual_memory: bool,
     has_rdma_pages: bool,
@@ -47,7 +50,7 @@ impl Device {
         let fail = |error: DriverError| {
             unavailable(format!("cannot open GPU {ordinal}: {}", describe(error.0)))
         };
-        let count = crate::platform::device_count()?;
+        let count = device_count()?;
         if ordinal >= count {
             return Err(unavailable(format!("there is no GPU {ordinal}: the driver sees {count}")));
         }
@@ -94,6 +97,7 @@ impl Device {
         Ok(Self {
             copies: Arc::new(RawStream::new(&driver)?),
             driver,
+            access: Arc::default(),
             info,
             has_virtual_memory,
             has_rdma_pages,
@@ -112,7 +116,12 @@ impl Device {
     /// For bindings.
     #[doc(hidden)]
     pub fn allow_peer(&self, peer: &Self) -> DeviceResult<()> {
-        self.driver.access.allow(&self.driver, &peer.driver)
+        self.access.allow(&self.driver, &peer.driver)
+    }
+
+    /// One of this context's streams, as the backend trait.
+    pub(crate) fn queue(&self, stream: Arc<CudaStream>) -> Queue {
+        Queue::new(&self.driver, stream)
     }
 
     /// Runs a copy on the device's own stream, and waits for it.
@@ -129,6 +138,14 @@ impl fmt::Debug for Device {
     }
 }
 
+pub(crate) fn device_count() -> DeviceResult<usize> {
+    Library::get()?;
+    let count = CudaContext::device_count();
+    let fail =
+        |error: DriverError| unavailable(format!("cannot start CUDA: {}", describe(error.0)));
+    Ok(count.map_err(fail)? as usize)
+}
+
 /// As Linux reports it for the card's place on the bus.
 fn numa_node(driver: &Driver) -> Option<u32> {
     let (mut id, device) = ([0u8; 32], driver.context.cu_device());
@@ -140,13 +157,6 @@ fn numa_node(driver: &Driver) -> Option<u32> {
         .trim()
         .parse()
         .ok()
-}
-
-pub(crate) fn location_of(context: &CudaContext) -> sys::CUmemLocation {
-    let location =
-        [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, context.cu_device()];
-    // SAFETY: a location is a type and an id in every toolkit; only the id's Rust name varies.
-    unsafe { std::mem::transmute::<[i32; 2], sys::CUmemLocation>(location) }
 }
 
 fn page_properties(context: &CudaContext, is_for_rdma: bool) -> sys::CUmemAllocationProp {
@@ -255,22 +265,19 @@ unsafe impl VirtualMemory for Device {
         unsafe { call!(self.driver, cuMemMap(addr, size as usize, 0, page, 0)) }?;
         // SAFETY: the mapping was just made, and nothing can have used it if access is refused.
         unsafe {
-            self.driver
-                .access
-                .open(&self.driver, addr, size)
-                .inspect_err(|_| drop(self.unmap(addr, size)))
+            self.access.open(&self.driver, addr, size).inspect_err(|_| drop(self.unmap(addr, size)))
         }
     }
 
     unsafe fn unmap(&self, addr: u64, size: u64) -> DeviceResult<()> {
         // SAFETY: the caller vouches for the mapping.
-        unsafe { self.driver.access.unmap(&self.driver, addr, size) }
+        unsafe { self.access.unmap(&self.driver, addr, size) }
     }
 }
 
 impl DriverPools for Device {
     fn create_pool(&self, limit: Option<u64>) -> DeviceResult<Box<dyn DriverPool>> {
-        Ok(Box::new(crate::pool::Pool::create(&self.driver, limit)?))
+        Ok(Box::new(Pool::create(&self.driver, limit)?))
     }
 }
 
@@ -303,7 +310,7 @@ unsafe impl Streams for Device {
         // Through cudarc, which must know that there are several streams to order its own slices.
         let create = || self.context().new_stream_with_priority(priority);
         let stream = self.driver.call_cudarc("cuStreamCreateWithPriority", create)?;
-        Ok(Arc::new(Queue::new(&self.driver, stream)))
+        Ok(Arc::new(self.queue(stream)))
     }
 
     fn owns(&self, stream: &dyn DeviceStream) -> bool {

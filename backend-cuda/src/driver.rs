@@ -13,7 +13,6 @@ use tightfit_core::{DeviceError, DeviceErrorKind};
 
 use crate::failure::translate;
 use crate::library::{Library, is_forked};
-use crate::peers::Access;
 
 /// Makes a call of `cudarc::driver::sys` through [`Driver::call`], under its own name.
 macro_rules! call {
@@ -110,7 +109,6 @@ pub(crate) struct Driver {
     pub bytes: Gauge,
     pub address_bytes: Gauge,
     pub pinned_bytes: Gauge,
-    pub access: Access,
 }
 
 impl Driver {
@@ -122,7 +120,6 @@ impl Driver {
             bytes: Gauge::default(),
             address_bytes: Gauge::default(),
             pinned_bytes: Gauge::default(),
-            access: Access::default(),
         })
     }
 
@@ -188,6 +185,13 @@ impl Driver {
         usage.acquisitions = self.bytes.adds.load(Relaxed) + self.pinned_bytes.adds.load(Relaxed);
         usage
     }
+}
+
+pub(crate) fn location_of(context: &CudaContext) -> sys::CUmemLocation {
+    let location =
+        [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, context.cu_device()];
+    // SAFETY: a location is a type and an id in every toolkit; only the id's Rust name varies.
+    unsafe { std::mem::transmute::<[i32; 2], sys::CUmemLocation>(location) }
 }
 
 #[derive(Default)]

@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use cudarc::driver::sys::{self, CUresult};
 use tightfit_core::backend::DeviceResult;
 
-use crate::driver::{Driver, call};
+use crate::driver::{Driver, call, location_of};
 
 #[derive(Default)]
 struct Grants {
@@ -35,7 +35,7 @@ unsafe fn grant(
 
 fn access_for(gpu: &Driver) -> sys::CUmemAccessDesc {
     sys::CUmemAccessDesc {
-        location: crate::device::location_of(&gpu.context),
+        location: location_of(&gpu.context),
         flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
     }
 }

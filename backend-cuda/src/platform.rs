@@ -2,12 +2,9 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, DriverError};
 use tightfit_core::backend::{self, DeviceMemory, DeviceResult};
 
-use crate::device::Device;
-use crate::failure::describe;
-use crate::library::{Library, unavailable};
+use crate::device::{Device, device_count};
 
 /// The GPUs that the driver sees, each on its primary context. For a
 /// [`Registry`](tightfit_core::Registry).
@@ -20,14 +17,6 @@ impl Platform {
     pub fn new() -> Self {
         Self
     }
-}
-
-pub(crate) fn device_count() -> DeviceResult<usize> {
-    Library::get()?;
-    let count = CudaContext::device_count();
-    let fail =
-        |error: DriverError| unavailable(format!("cannot start CUDA: {}", describe(error.0)));
-    Ok(count.map_err(fail)? as usize)
 }
 
 impl backend::Platform for Platform {

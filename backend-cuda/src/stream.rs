@@ -26,14 +26,14 @@ impl Stream {
     /// The per-thread stream is adopted as that of the calling thread.
     pub fn adopt(runtime: &Runtime, stream: &Arc<CudaStream>) -> Result<Self> {
         let device = runtime.backend::<Device>().ok_or(Error::WrongRuntime)?;
-        runtime.adopt(Queue::new(&device.driver, stream.clone()))?.try_into()
+        runtime.adopt(device.queue(stream.clone()))?.try_into()
     }
 
     /// See `Runtime::lease`. For bindings.
     #[doc(hidden)]
     pub fn lease(runtime: &Runtime, stream: Arc<CudaStream>) -> Result<Lease> {
         let device = runtime.backend::<Device>().ok_or(Error::WrongRuntime)?;
-        runtime.lease(Queue::new(&device.driver, stream))
+        runtime.lease(device.queue(stream))
     }
 
     /// The cudarc stream, for launches and libraries.
