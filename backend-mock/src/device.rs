@@ -16,7 +16,7 @@ use tightfit_core::{DeviceErrorKind, gib, mib};
 use crate::clock::Clock;
 use crate::machine::{Machine, Shared, Violation};
 use crate::schedule::Schedule;
-use crate::space::Space;
+use crate::space::{Geometry, MIN_ALIGNMENT, Space};
 use crate::stream::Stream;
 
 /// Configures a [`Device`]. The defaults resemble an H100.
@@ -26,6 +26,7 @@ pub struct Builder {
     capacity: u64,
     granularity: u64,
     address_capacity: u64,
+    pack_regions: bool,
     seed: u64,
     virtual_memory: bool,
     streams: bool,
@@ -51,6 +52,12 @@ impl Builder {
     /// Bytes of addresses that can be reserved at once. The default is 128 TiB.
     pub fn address_capacity(self, address_capacity: u64) -> Self {
         Self { address_capacity, ..self }
+    }
+
+    /// With `true`, places regions back to back in steps of 256 bytes, as a driver places small
+    /// ones. Only a region whose size is a multiple of the granularity is still aligned to that.
+    pub fn pack_regions(self, pack_regions: bool) -> Self {
+        Self { pack_regions, ..self }
     }
 
     /// Chooses the order in which streams run. The same calls and seed give the same run.
@@ -97,8 +104,14 @@ impl Builder {
     pub fn build(self) -> Device {
         static DEVICES: AtomicU64 = AtomicU64::new(0);
         let serial = DEVICES.fetch_add(1, Ordering::Relaxed);
+        let geometry = Geometry {
+            capacity: self.capacity,
+            granularity: self.granularity,
+            address_capacity: self.address_capacity,
+            region_alignment: if self.pack_regions { MIN_ALIGNMENT } else { self.granularity },
+        };
         let machine = Machine {
-            space: Space::new(serial, self.capacity, self.granularity, self.address_capacity),
+            space: Space::new(serial, geometry),
             schedule: Schedule::new(self.seed),
             host: Clock::default(),
             detect_races: self.detect_races,
@@ -132,6 +145,7 @@ impl Device {
             capacity: gib(80),
             granularity: mib(2),
             address_capacity: 1 << 47,
+            pack_regions: false,
             seed: 0,
             virtual_memory: true,
             streams: true,

@@ -15,6 +15,9 @@ const DEVICE_STRIDE: u64 = 1 << 52;
 
 const BUS_OFFSET: u64 = 1 << 51;
 
+/// The least that the contract promises for a region.
+pub(crate) const MIN_ALIGNMENT: u64 = 256;
+
 pub(crate) enum Refusal {
     /// Out of memory or addresses, which is no fault of the caller's.
     Full(String),
@@ -44,10 +47,20 @@ pub(crate) struct Mapping {
     pub users: Vec<Operation>,
 }
 
+/// The sizes that a device is built with.
+pub(crate) struct Geometry {
+    pub capacity: u64,
+    pub granularity: u64,
+    pub address_capacity: u64,
+    /// A region takes a multiple of this from the addresses.
+    pub region_alignment: u64,
+}
+
 pub(crate) struct Space {
     capacity: u64,
     pub granularity: u64,
     address_capacity: u64,
+    region_alignment: u64,
     pub usage: Usage,
     next_address: u64,
     /// Freed addresses, by size. They come back first, as they do from a driver.
@@ -63,16 +76,18 @@ pub(crate) struct Space {
 
 /// What a region takes from the capacity: its neighbour must be aligned too.
 fn cost(size: u64) -> u64 {
-    size.checked_next_multiple_of(256).unwrap_or(size)
+    size.checked_next_multiple_of(MIN_ALIGNMENT).unwrap_or(size)
 }
 
 impl Space {
     /// `serial` tells this device from the process's others.
-    pub fn new(serial: u64, capacity: u64, granularity: u64, address_capacity: u64) -> Self {
+    pub fn new(serial: u64, geometry: Geometry) -> Self {
+        let Geometry { capacity, granularity, address_capacity, region_alignment } = geometry;
         Self {
             capacity,
             granularity,
             address_capacity,
+            region_alignment,
             usage: Usage::default(),
             next_address: (serial % 2048 + 1) * DEVICE_STRIDE,
             spare_addresses: HashMap::new(),
@@ -94,18 +109,20 @@ impl Space {
         })
     }
 
+    /// Whole granules are aligned to one, so freed addresses suit a region and a range alike.
     fn take_addresses(&mut self, size: u64) -> Outcome<u64> {
         if let Some(addr) = self.spare_addresses.get_mut(&size).and_then(Vec::pop) {
             return Ok(addr);
         }
-        let addr = self.next_address;
+        let is_whole = size.is_multiple_of(self.granularity);
+        let addr = self.next_address.next_multiple_of(if is_whole { self.granularity } else { 1 });
         self.next_address =
             addr.checked_add(size).ok_or(Refusal::Full("no addresses are left".into()))?;
         Ok(addr)
     }
 
     /// A region is mapped up to its last byte and no further. As with a driver, the next one may start
-    /// right there if the size is a multiple of the granularity.
+    /// right there if the size is a multiple of the regions' alignment.
     pub fn allocate(&mut self, size: u64) -> Outcome<u64> {
         self.charge(cost(size))?;
         self.add_region(size).inspect_err(|_| self.usage.bytes -= cost(size))
@@ -130,7 +147,7 @@ impl Space {
     /// A region whose bytes the caller has charged.
     pub fn add_region(&mut self, size: u64) -> Outcome<u64> {
         require(size > 0, || "a region cannot be empty".into())?;
-        let addr = self.take_addresses(size.next_multiple_of(self.granularity))?;
+        let addr = self.take_addresses(size.next_multiple_of(self.region_alignment))?;
         let page = self.add_page(size);
         self.attach(addr, Mapping { size, page, is_region: true, users: Vec::new() });
         Ok(addr)
@@ -139,7 +156,10 @@ impl Space {
     /// All uses of the region must be ordered before `clock`.
     pub fn remove_region(&mut self, addr: u64, size: u64, clock: &Clock) -> Outcome<()> {
         let page = self.detach(addr, size, true, clock)?;
-        self.spare_addresses.entry(size.next_multiple_of(self.granularity)).or_default().push(addr);
+        self.spare_addresses
+            .entry(size.next_multiple_of(self.region_alignment))
+            .or_default()
+            .push(addr);
         self.pages.remove(&page);
         Ok(())
     }

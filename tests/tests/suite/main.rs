@@ -1,6 +1,7 @@
 //! The tests that run against a whole runtime, as one program. Those that need a GPU are ignored
 //! unless asked for; `scripts/gpu.sh` asks.
 
+mod alignment;
 mod bindings;
 mod cudarc_interop;
 mod debugging;

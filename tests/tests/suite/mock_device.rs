@@ -94,6 +94,19 @@ fn an_overrun_is_caught_even_where_the_next_region_begins() {
 }
 
 #[test]
+fn packed_regions_lie_back_to_back_and_whole_granules_stay_aligned() {
+    let gpu = mock::Device::builder().pack_regions(true).build();
+    let [a, b, c, whole] = [1000, 3000, 5000, PAGE].map(|size| gpu.allocate(size).unwrap());
+    assert_eq!([b - a, c - b, whole % PAGE], [1024, 3072, 0]);
+    // SAFETY: the region is whole and unused.
+    unsafe { gpu.release(b, 3000) }.unwrap();
+    assert_eq!([2900, 1].map(|size| gpu.allocate(size).unwrap()), [b, whole + PAGE]);
+    assert_eq!(gpu.reserve(PAGE), Ok(whole + 2 * PAGE));
+    writer(&gpu.stream(), "long", a + 990, 1);
+    assert!(violation(&gpu).contains("6 bytes past the end"));
+}
+
+#[test]
 fn it_refuses_what_cuda_refuses() {
     let gpu = mock::Device::new();
     let (range, page) = (gpu.reserve(4 * PAGE).unwrap(), gpu.create_page(2 * PAGE).unwrap());
