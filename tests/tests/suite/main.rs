@@ -9,6 +9,7 @@ mod explain;
 mod faults;
 mod graphs;
 mod host_pools;
+mod jobs;
 mod kinds;
 mod mock_device;
 mod models;
@@ -19,7 +20,9 @@ mod queues;
 mod registry;
 mod rig;
 mod scenarios;
+mod slack;
 mod soak;
+mod steady_state;
 mod transfers;
 mod visitors;
 
