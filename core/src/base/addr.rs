@@ -2,6 +2,8 @@
 
 use core::fmt;
 
+use super::error::{Error, Result};
+
 /// Every block's address and size is a multiple of this.
 pub(crate) const QUANTUM: u64 = 256;
 /// The strictest alignment that can be asked for.
@@ -13,15 +15,13 @@ pub(crate) const MAX_CAPACITY: u64 = 1 << 56;
 /// hurry back. Small things share an event that is recorded when it is first needed.
 pub(crate) const WORTH_AN_EVENT: u64 = kib(256);
 
-pub(crate) fn check_alignment(align: u64) -> crate::base::error::Result<u64> {
+pub(crate) fn check_alignment(align: u64) -> Result<u64> {
     let is_valid = align.is_power_of_two() && align <= MAX_ALIGN;
-    if is_valid { Ok(align) } else { Err(crate::base::error::Error::BadAlignment(align)) }
+    if is_valid { Ok(align) } else { Err(Error::BadAlignment(align)) }
 }
 
-pub(crate) fn size_of_array<T>(len: usize) -> crate::base::error::Result<u64> {
-    (len as u64)
-        .checked_mul(size_of::<T>() as u64)
-        .ok_or(crate::base::error::Error::SizeOverflow(len))
+pub(crate) fn size_of_array<T>(len: usize) -> Result<u64> {
+    (len as u64).checked_mul(size_of::<T>() as u64).ok_or(Error::SizeOverflow(len))
 }
 
 /// `n` kibibytes in bytes. Saturates.

@@ -28,7 +28,6 @@ impl Worker {
 mod worker {
     use alloc::collections::VecDeque;
     use alloc::sync::Arc;
-    use core::task::Poll;
     use core::time::Duration;
 
     use super::Job;
@@ -53,7 +52,7 @@ mod worker {
 
     impl Worker {
         pub fn new(name: &'static str) -> Self {
-            Self { name, queue: Arc::new(Lock::new(Queue::default())) }
+            Self { name, queue: Arc::default() }
         }
 
         pub fn submit(&self, job: Job) {
@@ -71,22 +70,12 @@ mod worker {
     }
 
     fn serve(queue: &Lock<Queue>, linger: Duration) {
-        let next = || {
-            let waited = Deadline::after(linger).block_on(|waker| {
-                queue.with(|queue| {
-                    queue.jobs.pop_front().map(Poll::Ready).unwrap_or_else(|| {
-                        queue.idle.register(waker);
-                        Poll::Pending
-                    })
-                })
-            });
-            waited.or_else(|| {
-                queue.with(|queue| {
-                    queue.has_thread = !queue.jobs.is_empty();
-                    queue.jobs.pop_front()
-                })
-            })
+        let poll = |waker: &_| queue.with(|queue| queue.idle.poll(queue.jobs.pop_front(), waker));
+        let last_look = |queue: &mut Queue| {
+            queue.has_thread = !queue.jobs.is_empty();
+            queue.jobs.pop_front()
         };
+        let next = || Deadline::after(linger).block_on(poll).or_else(|| queue.with(last_look));
         while let Some(job) = next() {
             sync::catch_panic(job);
         }

@@ -2,7 +2,7 @@
 
 use alloc::borrow::Cow;
 use alloc::boxed::Box;
-use alloc::string::String;
+use alloc::string::{String, ToString};
 use alloc::vec::Vec;
 use core::fmt;
 
@@ -92,11 +92,8 @@ impl Error {
     }
 
     pub(crate) fn shape_mismatch(expected: &impl fmt::Display, found: &impl fmt::Display) -> Self {
-        use alloc::string::ToString;
-        Self::ShapeMismatch {
-            expected: expected.to_string().into(),
-            found: found.to_string().into(),
-        }
+        let (expected, found) = (expected.to_string().into(), found.to_string().into());
+        Self::ShapeMismatch { expected, found }
     }
 }
 
@@ -147,12 +144,8 @@ impl fmt::Display for Error {
                 write!(f, "expected the shape {expected}, but found {found}")
             }
             Self::ItemTooLarge { size, bound } => {
-                write!(
-                    f,
-                    "an item of {} can never fit a queue of {}: raise its bounds",
-                    ByteSize(*size),
-                    ByteSize(*bound)
-                )
+                let (size, bound) = (ByteSize(*size), ByteSize(*bound));
+                write!(f, "an item of {size} can never fit a queue of {bound}: raise its bounds")
             }
             Self::WouldBlock => f.write_str("the queue is not ready"),
             Self::TimedOut => f.write_str("the queue did not become ready in time"),

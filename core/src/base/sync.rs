@@ -2,12 +2,19 @@
 //!
 //! No driver call, user callback, wake or log runs under a lock, and locks do not nest.
 
-use core::sync::atomic::{AtomicBool, Ordering};
+use core::sync::atomic::AtomicBool;
+#[cfg(all(target_has_atomic = "64", not(loom)))]
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
+#[cfg(loom)]
+use loom::sync::atomic::AtomicU64;
 #[cfg(all(feature = "std", loom))]
 pub(crate) use loom::thread;
 #[cfg(all(feature = "std", not(loom)))]
 pub(crate) use std::thread;
+
+use super::OnDrop;
 
 /// Whether this is a loom model, whose threads share one real thread and have no clock.
 #[cfg(feature = "std")]
@@ -50,6 +57,7 @@ pub(crate) fn is_panicking() -> bool {
 /// It is a spin lock whose waiters go to sleep, because a preempted holder must not keep them
 /// burning the processor. They wake by timer rather than by signal: unlocking is then a plain
 /// store, where a futex needs a second atomic exchange on every allocation and free.
+#[derive(Default)]
 pub(crate) struct Lock<T> {
     #[cfg(not(loom))]
     inner: spin::mutex::SpinMutex<T>,
@@ -71,7 +79,10 @@ impl<T> Lock<T> {
     #[inline(always)]
     pub fn with<R>(&self, section: impl FnOnce(&mut T) -> R) -> R {
         #[cfg(all(feature = "std", debug_assertions))]
-        let _held = held::Mark::new();
+        let _held = {
+            assert!(!HELD.replace(true), "locks must not nest");
+            OnDrop(|| HELD.set(false))
+        };
         let mut guard = self.inner.try_lock().unwrap_or_else(|| self.contend());
         section(&mut guard)
     }
@@ -98,90 +109,63 @@ impl<T> Lock<T> {
 /// Whether this thread is inside one of tightfit's locks. Only debug builds with std can tell.
 pub fn lock_is_held() -> bool {
     #[cfg(all(feature = "std", debug_assertions, not(loom)))]
-    return held::HELD.get();
+    return HELD.get();
     #[cfg(not(all(feature = "std", debug_assertions, not(loom))))]
     false
 }
 
 #[cfg(all(feature = "std", debug_assertions, not(loom)))]
-mod held {
-    std::thread_local!(pub static HELD: core::cell::Cell<bool> = const { core::cell::Cell::new(false) });
+std::thread_local!(static HELD: core::cell::Cell<bool> = const { core::cell::Cell::new(false) });
 
-    pub struct Mark;
-
-    impl Mark {
-        pub fn new() -> Self {
-            assert!(!HELD.replace(true), "locks must not nest");
-            Self
-        }
-    }
-
-    impl Drop for Mark {
-        fn drop(&mut self) {
-            HELD.set(false);
-        }
-    }
-}
-
-pub(crate) use counter::Counter;
+/// A shared number that only rises.
+#[cfg(target_has_atomic = "64")]
+pub(crate) struct Counter(AtomicU64);
 
 #[cfg(target_has_atomic = "64")]
-mod counter {
-    #[cfg(not(loom))]
-    use core::sync::atomic::AtomicU64;
-    use core::sync::atomic::Ordering::{AcqRel, Acquire};
-    #[cfg(loom)]
-    use loom::sync::atomic::AtomicU64;
+impl Counter {
+    pub fn new(value: u64) -> Self {
+        Self(AtomicU64::new(value))
+    }
 
-    /// A shared number that only rises.
-    pub(crate) struct Counter(AtomicU64);
+    #[inline]
+    pub fn get(&self) -> u64 {
+        self.0.load(Acquire)
+    }
 
-    impl Counter {
-        pub fn new(value: u64) -> Self {
-            Self(AtomicU64::new(value))
-        }
+    /// Adds one and returns the value before.
+    pub fn advance(&self) -> u64 {
+        self.0.fetch_add(1, AcqRel)
+    }
 
-        #[inline]
-        pub fn get(&self) -> u64 {
-            self.0.load(Acquire)
-        }
-
-        /// Adds one and returns the value before.
-        pub fn advance(&self) -> u64 {
-            self.0.fetch_add(1, AcqRel)
-        }
-
-        pub fn raise_to(&self, value: u64) {
-            // `fetch_max` does the same, but ThreadSanitizer cannot see it.
-            let _ = self.0.fetch_update(AcqRel, Acquire, |old| Some(old.max(value)));
-        }
+    pub fn raise_to(&self, value: u64) {
+        // `fetch_max` does the same, but ThreadSanitizer cannot see it.
+        let _ = self.0.fetch_update(AcqRel, Acquire, |old| Some(old.max(value)));
     }
 }
 
 /// The same for processors without 64-bit atomics, such as Cortex-M.
 #[cfg(not(target_has_atomic = "64"))]
-mod counter {
-    pub(crate) struct Counter(spin::mutex::SpinMutex<u64>);
+pub(crate) struct Counter(spin::mutex::SpinMutex<u64>);
 
-    impl Counter {
-        pub fn new(value: u64) -> Self {
-            Self(value.into())
-        }
+#[cfg(not(target_has_atomic = "64"))]
+impl Counter {
+    pub fn new(value: u64) -> Self {
+        Self(value.into())
+    }
 
-        pub fn get(&self) -> u64 {
-            *self.0.lock()
-        }
+    pub fn get(&self) -> u64 {
+        *self.0.lock()
+    }
 
-        pub fn advance(&self) -> u64 {
-            let mut value = self.0.lock();
-            *value += 1;
-            *value - 1
-        }
+    pub fn advance(&self) -> u64 {
+        let mut value = self.0.lock();
+        *value += 1;
+        *value - 1
+    }
 
-        pub fn raise_to(&self, value: u64) {
-            let mut current = self.0.lock();
-            *current = value.max(*current);
-        }
+    pub fn raise_to(&self, value: u64) {
+        let mut current = self.0.lock();
+        *current = value.max(*current);
     }
 }
 
@@ -208,17 +192,12 @@ impl Hook {
 
     /// Whether this thread is inside such a hook.
     pub fn is_running(self) -> bool {
-        self.flag(|inside| inside.load(Ordering::Acquire))
+        self.flag(|inside| inside.load(Acquire))
     }
 
     pub fn run<T>(self, hook: impl FnOnce() -> T) -> T {
-        struct Leave(Hook, bool);
-        impl Drop for Leave {
-            fn drop(&mut self) {
-                self.0.flag(|inside| inside.store(self.1, Ordering::Release));
-            }
-        }
-        let _leave = Leave(self, self.flag(|inside| inside.swap(true, Ordering::AcqRel)));
+        let was_inside = self.flag(|inside| inside.swap(true, AcqRel));
+        let _leave = OnDrop(|| self.flag(|inside| inside.store(was_inside, Release)));
         hook()
     }
 }

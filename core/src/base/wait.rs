@@ -19,6 +19,14 @@ impl Waiters {
         }
     }
 
+    /// Ready with the value if there is one, and otherwise registers `waker`.
+    pub fn poll<T>(&mut self, value: Option<T>, waker: &Waker) -> Poll<T> {
+        if value.is_none() {
+            self.register(waker);
+        }
+        value.map_or(Poll::Pending, Poll::Ready)
+    }
+
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()

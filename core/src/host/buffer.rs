@@ -1,16 +1,17 @@
 //! An array in a host pool.
 
+use alloc::sync::Arc;
 use core::fmt;
 use core::marker::PhantomData;
 use core::ops::{Deref, DerefMut};
 use core::ptr::NonNull;
 
-use alloc::sync::Arc;
-
 use bytemuck::Pod;
 
 use super::HostPool;
 use super::cache::Block;
+use super::source::pointer;
+use crate::base::addr::{QUANTUM, size_of_array};
 use crate::base::error::{Error, Result};
 use crate::device::{DeviceMemory, HostSpan};
 use crate::order::timeline::{Fence, Timeline};
@@ -59,52 +60,42 @@ pub struct HostBuffer<T> {
 struct Memory {
     pool: HostPool,
     /// `None` if it has no bytes.
-    block: Option<(Block, NonNull<u8>)>,
+    block: Option<Block>,
     /// The last copy that used it. Users get the buffer only once that is done, but it may be dropped
     /// at any time.
     busy: Option<Fence>,
     is_leaked: bool,
 }
 
-// SAFETY: the block is this value's alone, like a `Box<[u8]>`.
-unsafe impl Send for Memory {}
-// SAFETY: likewise.
-unsafe impl Sync for Memory {}
-
 impl Drop for Memory {
     fn drop(&mut self) {
         if self.is_leaked {
             core::mem::forget(self.pool.clone());
-        } else if let Some((block, _)) = self.block {
+        } else if let Some(block) = self.block {
             self.pool.free(block, self.busy.take());
         }
     }
 }
 
 impl<T: Pod> HostBuffer<T> {
-    /// # Safety
-    ///
-    /// The block is taken from `pool`, starts at the pointer, and holds `len` aligned, initialized
-    /// elements. It is `None` only if they take no bytes.
-    pub(super) unsafe fn new(
-        pool: HostPool,
-        block: Option<(Block, NonNull<u8>)>,
-        len: usize,
-    ) -> Self {
-        Self {
-            memory: Memory { pool, block, busy: None, is_leaked: false },
-            len,
-            element: PhantomData,
+    /// Unless it `may_wait`, it fails where only unfinished copies could make room.
+    pub(crate) fn new(pool: &HostPool, len: usize, may_wait: bool) -> Result<Self> {
+        let bytes = size_of_array::<T>(len)?;
+        if align_of::<T>() as u64 > QUANTUM {
+            return Err(Error::BadAlignment(align_of::<T>() as u64));
         }
+        let block = (bytes > 0).then(|| pool.allocate(bytes, may_wait)).transpose()?;
+        let memory = Memory { pool: pool.clone(), block, busy: None, is_leaked: false };
+        Ok(Self { memory, len, element: PhantomData })
     }
 
     fn start(&self) -> NonNull<T> {
-        self.memory.block.map_or(NonNull::dangling(), |(_, start)| start.cast())
+        self.memory.block.map_or(NonNull::dangling(), |block| pointer(block.span.start).cast())
     }
 
     /// Whether its memory is pinned, so that copies run at the speed of the bus and never block.
     pub fn is_pinned(&self) -> bool {
-        self.memory.block.map_or(self.memory.pool.is_pinned(), |(block, _)| block.bus.is_some())
+        self.memory.block.map_or(self.memory.pool.is_pinned(), |block| block.bus.is_some())
     }
 
     pub(crate) fn into_bytes(self) -> HostBuffer<u8> {
@@ -118,7 +109,7 @@ impl<T: Pod> HostBuffer<T> {
 
     /// Its bytes as `device` sees them.
     pub(crate) fn span(&self, device: &Arc<dyn DeviceMemory>) -> HostSpan {
-        let bus = self.memory.block.and_then(|(block, _)| block.bus);
+        let bus = self.memory.block.and_then(|block| block.bus);
         let bus = bus.filter(|_| self.memory.pool.is_pinned_for(device));
         HostSpan { start: self.start().cast(), len: self.len * size_of::<T>(), bus }
     }
@@ -146,9 +137,7 @@ impl<T: Pod> HostBuffer<T> {
     pub(crate) fn busy_until(&mut self, fence: Fence) {
         self.memory.busy = Some(fence);
     }
-}
 
-impl<T> HostBuffer<T> {
     /// Whether a copy may still use it.
     pub(crate) fn is_in_flight(&self) -> bool {
         self.memory.busy.as_ref().is_some_and(|fence| !fence.is_done())
@@ -159,7 +148,8 @@ impl<T: Pod> Deref for HostBuffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: by the contract of `new`, and no copy writes a buffer that anyone can reach.
+        // SAFETY: the block is this value's alone, aligned and long enough, all of a region is
+        // initialized, and no copy writes a buffer that anyone can reach.
         unsafe { NonNull::slice_from_raw_parts(self.start(), self.len).as_ref() }
     }
 }

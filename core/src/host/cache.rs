@@ -57,7 +57,7 @@ pub(super) struct Region {
 
 #[derive(Clone, Copy)]
 pub(super) struct Block {
-    pub chunk: ChunkId,
+    chunk: ChunkId,
     pub span: Span,
     pub bus: Option<u64>,
 }
@@ -79,8 +79,8 @@ pub(super) struct Cache {
     /// The sizes of the regions that the cap pushed out last.
     recent: Deque<u64, MAX_RECENT>,
     /// Out of the books but still reserved, until their release is reported.
-    pub leaving: Vec<Region>,
-    pub stats: HostStats,
+    leaving: Vec<Region>,
+    stats: HostStats,
 }
 
 fn lane_of(size: u64) -> LaneId {
@@ -99,24 +99,22 @@ impl Cache {
             heap.add_lane();
         }
         let stats = HostStats { cache_cap: policy.cache_cap, ..HostStats::default() };
-        Self {
-            policy,
-            heap,
-            now: 0,
-            regions: BTreeMap::new(),
-            recent: Deque::new(),
-            leaving: Vec::new(),
-            stats,
-        }
+        let (regions, recent, leaving) = Default::default();
+        Self { policy, heap, now: 0, regions, recent, leaving, stats }
+    }
+
+    pub fn stats(&self) -> HostStats {
+        self.stats
     }
 
     /// The size of the block for a request, which is at most `MAX_CAPACITY`.
-    pub fn block_size(&self, bytes: u64) -> u64 {
+    fn block_size(&self, bytes: u64) -> u64 {
         let bytes = if self.policy.power_of_two { bytes.next_power_of_two() } else { bytes };
         round_up(bytes, if lane_of(bytes) == SMALL { QUANTUM } else { PAGE })
     }
 
-    pub fn take(&mut self, size: u64) -> Option<Block> {
+    pub fn take(&mut self, bytes: u64) -> Option<Block> {
+        let size = self.block_size(bytes);
         let lane = lane_of(size);
         let id =
             self.heap.choose(lane, size, NO_LANE).filter(|&id| suits(self.heap[id].size, size))?;
@@ -143,11 +141,9 @@ impl Cache {
     pub fn free(&mut self, block: Block) {
         let region = self.region_of(block.span.start);
         let chunk = &self.heap[block.chunk];
-        let free = [chunk.prev, chunk.next]
-            .map(|id| &self.heap[id])
-            .into_iter()
-            .filter(|c| c.lane == region.lane);
-        if chunk.size + free.map(|neighbour| neighbour.size).sum::<u64>() == region.span.len() {
+        let neighbours = [chunk.prev, chunk.next].map(|id| &self.heap[id]);
+        let free = neighbours.iter().filter(|other| other.lane == region.lane);
+        if chunk.size + free.map(|other| other.size).sum::<u64>() == region.span.len() {
             self.stats.cached += region.span.len();
         }
         self.now += 1;
@@ -163,9 +159,10 @@ impl Cache {
         }
     }
 
-    /// Charges a new region for a block of `size` and returns its size. If the limit is in the way,
+    /// Charges a new region for a block of `bytes` and returns its size. If the limit is in the way,
     /// evicts enough to make room once they have left.
-    pub fn charge(&mut self, size: u64) -> Option<u64> {
+    pub fn charge(&mut self, bytes: u64) -> Option<u64> {
+        let size = self.block_size(bytes);
         let least = round_up(size, PAGE);
         let room = |reserved: u64| round_down(self.policy.limit.saturating_sub(reserved), PAGE);
         let (now, later) = (room(self.stats.reserved), room(self.staying() - self.stats.cached));
@@ -188,12 +185,25 @@ impl Cache {
         Some(region)
     }
 
+    /// Hands out the evicted regions, for release.
+    pub fn take_leaving(&mut self) -> Vec<Region> {
+        core::mem::take(&mut self.leaving)
+    }
+
+    /// Ends the charge for `bytes` that were released or never obtained, and takes back the regions
+    /// whose release failed.
+    pub fn uncharge(&mut self, bytes: u64, failed: &[Region]) {
+        self.stats.reserved -= bytes;
+        self.leaving.extend(failed);
+    }
+
     fn staying(&self) -> u64 {
         self.regions.values().map(|region| region.span.len()).sum()
     }
 
     /// Enters a region that was charged, and takes the block that it was for.
-    pub fn add(&mut self, span: Span, bus: Option<u64>, size: u64) -> Block {
+    pub fn add(&mut self, span: Span, bus: Option<u64>, bytes: u64) -> Block {
+        let size = self.block_size(bytes);
         let (lane, id) = (lane_of(size), self.heap.add_span(span));
         self.regions.insert(span.start, Region { span, bus, lane });
         self.heap.free(id, lane, self.now);

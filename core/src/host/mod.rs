@@ -16,6 +16,7 @@ pub use pool::HostPool;
 
 use crate::base::addr::mib;
 use crate::base::error::Result;
+use crate::base::opaque_debug;
 use crate::base::sync::Lock;
 use crate::device::DeviceMemory;
 use crate::vm::regions::{Place, Region, RegionVisitor, Regions, Visitor, refuse_visitor};
@@ -109,11 +110,7 @@ impl HostPools {
     }
 }
 
-impl fmt::Debug for HostPools {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("HostPools").finish_non_exhaustive()
-    }
-}
+opaque_debug!(HostPools);
 
 /// Configures [`HostPools`]. The sizes apply to each pool by itself.
 #[derive(Clone)]
@@ -171,7 +168,7 @@ impl HostPoolsBuilder {
 
     /// Makes the pools. They reserve nothing yet.
     pub fn build(self) -> HostPools {
-        HostPools { settings: self, state: Arc::new(Lock::new(State::default())) }
+        HostPools { settings: self, state: Arc::default() }
     }
 }
 

@@ -7,18 +7,17 @@ use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
-use core::task::Poll;
 
 use bytemuck::Pod;
 
 use super::buffer::HostBuffer;
 use super::cache::{Block, Cache, HostStats, Policy};
-use super::source::{Source, pointer};
+use super::source::Source;
 use crate::base::addr::MAX_CAPACITY;
 use crate::base::background::{Worker, retry};
 use crate::base::error::{Error, Result};
+use crate::base::mutex::Mutex;
 use crate::base::sync::Lock;
-use crate::base::wait::{self, Waiters};
 use crate::device::DeviceMemory;
 use crate::order::release::DeferredRelease;
 use crate::order::timeline::{Fence, Timeline};
@@ -33,6 +32,8 @@ struct Inner {
     source: Source,
     limit: u64,
     state: Lock<State>,
+    /// Held while evicted regions are being released.
+    releasing: Mutex<()>,
     releaser: Worker,
 }
 
@@ -40,9 +41,6 @@ struct State {
     cache: Cache,
     pending: Vec<(Block, Fence)>,
     pending_bytes: u64,
-    /// Whether a thread is releasing regions that it took from `cache.leaving`.
-    releasing: bool,
-    released: Waiters,
 }
 
 impl State {
@@ -56,18 +54,12 @@ impl State {
 
 impl HostPool {
     pub(super) fn new(source: Source, policy: Policy) -> Self {
-        let cache = Cache::new(policy);
-        let state = State {
-            cache,
-            pending: Vec::new(),
-            pending_bytes: 0,
-            releasing: false,
-            released: Waiters::default(),
-        };
+        let state = State { cache: Cache::new(policy), pending: Vec::new(), pending_bytes: 0 };
         Self(Arc::new(Inner {
             source,
             limit: policy.limit,
             state: Lock::new(state),
+            releasing: Mutex::new(()),
             releaser: Worker::new("tightfit-unpin"),
         }))
     }
@@ -75,18 +67,7 @@ impl HostPool {
     /// A buffer of `len` elements that holds whatever its memory held before. Elements may be
     /// aligned to at most 256 bytes.
     pub fn uninit<T: Pod>(&self, len: usize) -> Result<HostBuffer<T>> {
-        self.buffer(len, true)
-    }
-
-    /// Unless it `may_wait`, it fails where only unfinished copies could make room.
-    pub(crate) fn buffer<T: Pod>(&self, len: usize, may_wait: bool) -> Result<HostBuffer<T>> {
-        let bytes = crate::base::addr::size_of_array::<T>(len)?;
-        if align_of::<T>() as u64 > crate::base::addr::QUANTUM {
-            return Err(Error::BadAlignment(align_of::<T>() as u64));
-        }
-        let block = (bytes > 0).then(|| self.allocate(bytes, may_wait)).transpose()?;
-        // SAFETY: the block is new, aligned and long enough, and all of a region is initialized.
-        Ok(unsafe { HostBuffer::new(self.clone(), block.map(|b| (b, pointer(b.span.start))), len) })
+        HostBuffer::new(self, len, true)
     }
 
     /// A buffer with a copy of `data`.
@@ -96,49 +77,39 @@ impl HostPool {
         Ok(buffer)
     }
 
-    fn allocate(&self, bytes: u64, may_wait: bool) -> Result<Block> {
-        let attempt = || match self.find_or_obtain(bytes) {
-            Err(Error::OutOfHostMemory(_)) => Ok(None),
-            other => other,
-        };
+    pub(super) fn allocate(&self, bytes: u64, may_wait: bool) -> Result<Block> {
         if bytes > MAX_CAPACITY {
             return Err(Error::OutOfHostMemory(bytes));
         }
-        if let Some(block) =
-            self.0.state.with(|state| state.cache.take(state.cache.block_size(bytes)))
-        {
+        if let Some(block) = self.0.state.with(|state| state.cache.take(bytes)) {
             return Ok(block);
         }
         refuse_visitor()?;
         // A stream whose device is lost keeps its blocks for good, and must not fail others.
-        let steps: [&dyn Fn() -> Result<()>; 3] = [
-            &|| {
-                self.reclaim(|fence| _ = fence.poll());
-                Ok(())
-            },
-            &|| self.release_evicted(),
-            &|| self.trim().map(drop),
-        ];
-        for step in &steps[..2 + usize::from(may_wait)] {
-            step()?;
-            if let Some(block) = attempt()? {
-                return Ok(block);
-            }
+        self.reclaim(|fence| _ = fence.poll());
+        let mut found = self.find_or_obtain(bytes)?;
+        if found.is_none() {
+            found = self.release_evicted().and_then(|()| self.find_or_obtain(bytes))?;
         }
-        Err(Error::OutOfHostMemory(bytes))
+        if found.is_none() && may_wait {
+            found = self.trim().and_then(|_| self.find_or_obtain(bytes))?;
+        }
+        found.ok_or(Error::OutOfHostMemory(bytes))
     }
 
+    /// `None` if the limit or the system has no room.
     fn find_or_obtain(&self, bytes: u64) -> Result<Option<Block>> {
-        let (size, found, charged) = self.0.state.with(|State { cache, .. }| {
-            let size = cache.block_size(bytes);
-            let found = cache.take(size);
-            (size, found, found.is_none().then(|| cache.charge(size)).flatten())
+        let (found, charged) = self.0.state.with(|State { cache, .. }| {
+            let found = cache.take(bytes);
+            (found, found.is_none().then(|| cache.charge(bytes)).flatten())
         });
         let Some(region) = charged else { return Ok(found) };
         let obtained = self.0.source.obtain(region);
         self.0.state.with(|State { cache, .. }| {
-            let (span, bus) = obtained.inspect_err(|_| cache.stats.reserved -= region)?;
-            Ok(Some(cache.add(span, bus, size)))
+            match obtained.inspect_err(|_| cache.uncharge(region, &[])) {
+                Err(Error::OutOfHostMemory(_)) => Ok(None),
+                other => other.map(|(span, bus)| Some(cache.add(span, bus, bytes))),
+            }
         })
     }
 
@@ -160,12 +131,12 @@ impl HostPool {
     /// Runs a change that may evict regions, and has them released.
     fn change<T>(&self, section: impl FnOnce(&mut State) -> T) -> T {
         let (result, has_evicted) = self.0.state.with(|state| {
-            let before = state.cache.stats.evictions;
-            (section(state), state.cache.stats.evictions > before)
+            let before = state.cache.stats().evictions;
+            (section(state), state.cache.stats().evictions > before)
         });
         if has_evicted {
             let pool = self.clone();
-            // What fails stays in `leaving`, for the next attempt.
+            // What fails stays with the cache, for the next attempt.
             self.0.releaser.submit(Box::new(move || _ = pool.release_evicted()));
         }
         result
@@ -208,32 +179,17 @@ impl HostPool {
 
     /// Returns once every evicted region is gone, whichever thread releases it.
     fn release_evicted(&self) -> Result<()> {
-        let mut regions = wait::block_on(|waker| {
-            self.0.state.with(|state| {
-                if core::mem::replace(&mut state.releasing, true) {
-                    state.released.register(waker);
-                    return Poll::Pending;
-                }
-                Poll::Ready(core::mem::take(&mut state.cache.leaving))
-            })
-        });
-        let (mut result, mut bytes) = (Ok(()), 0);
-        regions.retain(|&region| {
-            // SAFETY: a leaving region is wholly free, and out of the books.
-            let released = unsafe { self.0.source.release(region) };
-            released
-                .map(|()| bytes += region.span.len())
-                .map_err(|error| result = Err(error))
-                .is_err()
-        });
-        let released = self.0.state.with(|state| {
-            state.cache.stats.reserved -= bytes;
-            state.cache.leaving.append(&mut regions);
-            state.releasing = false;
-            state.released.take()
-        });
-        released.wake();
-        result
+        self.0.releasing.with(|()| {
+            let mut regions = self.0.state.with(|state| state.cache.take_leaving());
+            let (mut result, mut bytes) = (Ok(()), 0);
+            regions.retain(|&region| {
+                // SAFETY: an evicted region is wholly free, and out of the books.
+                let released = unsafe { self.0.source.release(region) };
+                released.map(|()| bytes += region.span.len()).map_err(|e| result = Err(e)).is_err()
+            });
+            self.0.state.with(|state| state.cache.uncharge(bytes, &regions));
+            result
+        })
     }
 
     /// Waits for the copies of dropped buffers, gives all wholly free memory back to the system, and
@@ -249,7 +205,7 @@ impl HostPool {
 
     /// The figures as they stand.
     pub fn stats(&self) -> HostStats {
-        self.0.state.with(|state| state.cache.stats)
+        self.0.state.with(|state| state.cache.stats())
     }
 
     /// Whether its memory is pinned. If not, [`why_plain`](Self::why_plain) says why.

@@ -7,7 +7,7 @@ use super::cache::Region;
 use super::system;
 use crate::base::addr::Span;
 use crate::base::error::{DeviceErrorKind, Error, Result};
-use crate::device::DeviceMemory;
+use crate::device::{DeviceMemory, PinnedMemory};
 use crate::vm::regions::Regions;
 
 /// The device to pin for, or why the memory is plain.
@@ -26,12 +26,15 @@ pub(super) fn pointer(addr: u64) -> NonNull<u8> {
 }
 
 impl Source {
+    fn pinner(&self) -> Option<&dyn PinnedMemory> {
+        self.pinning.as_ref().ok()?.pinned_memory()
+    }
+
     pub fn obtain(&self, size: u64) -> Result<(Span, Option<u64>)> {
         let len = usize::try_from(size).map_err(|_| Error::OutOfHostMemory(size))?;
         let start = system::allocate(len, self.node).ok_or(Error::OutOfHostMemory(size))?;
-        let pinner = self.pinning.as_ref().ok().and_then(|device| device.pinned_memory());
         // SAFETY: the region is new, and stays until it is unpinned.
-        let bus = match pinner.map(|pinner| unsafe { pinner.pin(start, len) }).transpose() {
+        let bus = match self.pinner().map(|pinner| unsafe { pinner.pin(start, len) }).transpose() {
             Ok(bus) => bus,
             // Other devices may share the pool, and plain memory serves them too.
             Err(error) if error.kind() == DeviceErrorKind::Lost => None,
@@ -52,13 +55,10 @@ impl Source {
     /// The region is from `obtain`, and neither a buffer nor a copy uses it.
     pub unsafe fn release(&self, region: Region) -> Result<()> {
         let (start, len) = (pointer(region.span.start), region.span.len() as usize);
-        let pinner = self.pinning.as_ref().ok().and_then(|device| device.pinned_memory());
         self.regions.lose(region.span.start);
+        let pinner = self.pinner().filter(|_| region.bus.is_some());
         // SAFETY: the caller's contract.
-        let unpinned = pinner
-            .filter(|_| region.bus.is_some())
-            .map(|pinner| unsafe { pinner.unpin(start, len) });
-        match unpinned.transpose() {
+        match pinner.map(|pinner| unsafe { pinner.unpin(start, len) }).transpose() {
             // SAFETY: the caller's contract, and it is not pinned.
             Ok(_) => unsafe { system::release(start, len) },
             // What a lost device has pinned is leaked.

@@ -24,18 +24,9 @@ pub(super) fn allocate(size: usize, node: Option<u32>) -> Option<NonNull<u8>> {
     if let Some(node) = node.map(|node| node as usize).filter(|node| *node < NODES) {
         let mut mask: [libc::c_ulong; NODES / BITS] = [0; NODES / BITS];
         mask[node / BITS] = 1 << (node % BITS);
+        let (mask, bits) = (mask.as_ptr(), NODES + 1);
         // SAFETY: likewise, and the kernel reads one bit fewer than it is told.
-        unsafe {
-            libc::syscall(
-                libc::SYS_mbind,
-                start,
-                size,
-                MPOL_PREFERRED,
-                mask.as_ptr(),
-                NODES + 1,
-                0usize,
-            )
-        };
+        unsafe { libc::syscall(libc::SYS_mbind, start, size, MPOL_PREFERRED, mask, bits, 0usize) };
     }
     NonNull::new(start.cast())
 }

@@ -6,11 +6,9 @@
 
 use alloc::sync::Arc;
 use core::any::Any;
-use core::task::Poll;
 
 use crate::base::error::{DeviceError, DeviceErrorKind, Error, Result};
-use crate::base::sync::Lock;
-use crate::base::wait::{self, Waiters};
+use crate::base::mutex::Mutex;
 use crate::device::{DeviceEvent, DeviceMemory, DeviceResult, DeviceStream, GraphToken, HostSpan};
 
 /// Where the end of the stream's work is.
@@ -52,85 +50,56 @@ impl State {
         self.tail = Tail::Proxy(proxy.clone());
         Ok(proxy)
     }
-
-    /// A handle may have passed to a new stream meanwhile, so `stream` goes behind the earlier work.
-    fn begin_lease(&mut self, stream: Arc<dyn DeviceStream>) -> DeviceResult<()> {
-        if !matches!(self.tail, Tail::Leased(_)) {
-            self.leased_in = stream.capture()?;
-            match (&self.tail, self.leased_in) {
-                (Tail::Idle, _) => {}
-                (_, None) => stream.wait(&*self.record()?)?,
-                // A graph cannot wait for work outside it.
-                (_, Some(_)) => self.record()?.synchronize()?,
-            }
-            self.tail = Tail::Leased(stream);
-        }
-        self.leases += 1;
-        Ok(())
-    }
-
-    fn end_lease(&mut self) -> Result<()> {
-        self.leases -= 1;
-        if self.leases == 0 {
-            self.tail = match self.capture()? {
-                None => Tail::Event(self.record()?),
-                // The earlier work was done when the lease began, and all since is the graph's.
-                capture if capture == self.leased_in => Tail::Idle,
-                Some(_) => return Err(Error::Capturing),
-            };
-        }
-        Ok(())
-    }
 }
 
 /// One queue for the pool, whether or not the other library's stream is there.
 pub(crate) struct ExternalStream {
     id: u64,
-    /// `None` while a thread has it out, so that a stream is not let go in the middle of a call.
-    state: Lock<(Option<State>, Waiters)>,
+    /// Held during each call, so that a stream is not let go in the middle of one.
+    state: Mutex<State>,
 }
 
 impl ExternalStream {
     pub fn new(device: Arc<dyn DeviceMemory>, id: u64) -> Self {
         let state = State { device, tail: Tail::Idle, leased_in: None, leases: 0 };
-        Self { id, state: Lock::new((Some(state), Waiters::default())) }
+        Self { id, state: Mutex::new(state) }
     }
 
-    /// Begins a lease of `stream`.
+    /// A handle may have passed to a new stream meanwhile, so `stream` goes behind the earlier work.
     pub fn begin_lease(&self, stream: Arc<dyn DeviceStream>) -> DeviceResult<()> {
-        self.with(|state| state.begin_lease(stream))
-    }
-
-    /// Ends a lease.
-    pub fn end_lease(&self) -> Result<()> {
-        self.with(State::end_lease)
-    }
-
-    fn with<R>(&self, call: impl FnOnce(&mut State) -> R) -> R {
-        /// Puts it back, also after a panic.
-        struct Out<'a>(&'a ExternalStream, Option<State>);
-        impl Drop for Out<'_> {
-            fn drop(&mut self) {
-                let waiters = self.0.state.with(|(state, waiters)| {
-                    *state = self.1.take();
-                    waiters.take()
-                });
-                waiters.wake();
+        self.state.with(|state| {
+            if !matches!(state.tail, Tail::Leased(_)) {
+                state.leased_in = stream.capture()?;
+                match (&state.tail, state.leased_in) {
+                    (Tail::Idle, _) => {}
+                    (_, None) => stream.wait(&*state.record()?)?,
+                    // A graph cannot wait for work outside it.
+                    (_, Some(_)) => state.record()?.synchronize()?,
+                }
+                state.tail = Tail::Leased(stream);
             }
-        }
-        let state = wait::block_on(|waker| {
-            self.state.with(|(state, waiters)| {
-                state.take().map(Poll::Ready).unwrap_or_else(|| {
-                    waiters.register(waker);
-                    Poll::Pending
-                })
-            })
-        });
-        call(Out(self, None).1.insert(state))
+            state.leases += 1;
+            Ok(())
+        })
+    }
+
+    pub fn end_lease(&self) -> Result<()> {
+        self.state.with(|state| {
+            state.leases -= 1;
+            if state.leases == 0 {
+                state.tail = match state.capture()? {
+                    None => Tail::Event(state.record()?),
+                    // The earlier work was done when the lease began, and all since is the graph's.
+                    capture if capture == state.leased_in => Tail::Idle,
+                    Some(_) => return Err(Error::Capturing),
+                };
+            }
+            Ok(())
+        })
     }
 
     fn queue<R>(&self, work: impl FnOnce(&dyn DeviceStream) -> DeviceResult<R>) -> DeviceResult<R> {
-        self.with(|state| work(&*state.queue()?))
+        self.state.with(|state| work(&*state.queue()?))
     }
 }
 
@@ -149,7 +118,7 @@ pub(crate) fn on_backend<R>(
 /// throughout, or a lease that came and went could hide its capture.
 pub(crate) fn record_uncaptured(stream: &dyn DeviceStream) -> Result<Arc<dyn DeviceEvent>> {
     if let Some(external) = (stream as &dyn Any).downcast_ref::<ExternalStream>() {
-        return external.with(|state| match &state.tail {
+        return external.state.with(|state| match &state.tail {
             Tail::Leased(stream) => record_uncaptured(&**stream),
             _ => Ok(state.record()?),
         });
@@ -173,7 +142,7 @@ unsafe impl DeviceStream for ExternalStream {
     }
 
     fn record(&self) -> DeviceResult<Arc<dyn DeviceEvent>> {
-        self.with(State::record)
+        self.state.with(State::record)
     }
 
     fn wait(&self, event: &dyn DeviceEvent) -> DeviceResult<()> {
@@ -201,7 +170,7 @@ unsafe impl DeviceStream for ExternalStream {
     }
 
     fn capture(&self) -> DeviceResult<Option<u64>> {
-        self.with(|state| state.capture())
+        self.state.with(|state| state.capture())
     }
 
     fn attach_to_graph(&self, token: GraphToken) -> DeviceResult<()> {

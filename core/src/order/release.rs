@@ -2,6 +2,8 @@
 
 use alloc::sync::Weak;
 use alloc::vec::Vec;
+#[cfg(feature = "std")]
+use core::time::Duration;
 
 use super::timeline::Fence;
 use crate::base::background::{Job, retry};
@@ -23,12 +25,10 @@ impl DeferredRelease {
     pub fn run(self) {
         #[cfg(feature = "std")]
         if !crate::base::sync::IS_MODEL {
-            use core::time::Duration;
             // Work that is all but done should not leave a thread to race the end of the process.
             if let Some(rest) = self.release_within(Duration::from_millis(2)) {
-                crate::base::sync::spawn("tightfit-release", move || {
-                    drop(rest.release_within(Duration::MAX))
-                });
+                let release = move || drop(rest.release_within(Duration::MAX));
+                crate::base::sync::spawn("tightfit-release", release);
             }
             return;
         }
@@ -41,9 +41,7 @@ impl DeferredRelease {
 
     /// Returns itself if the time ran out first.
     #[cfg(feature = "std")]
-    fn release_within(self, timeout: core::time::Duration) -> Option<Self> {
-        use core::time::Duration;
-
+    fn release_within(self, timeout: Duration) -> Option<Self> {
         let deadline = crate::base::wait::Deadline::after(timeout);
         let mut pause = Duration::from_micros(50);
         loop {

@@ -38,16 +38,11 @@ pub(crate) struct Watcher {
 
 impl Watcher {
     pub fn new(executor: Option<Executor>) -> Self {
-        let own_thread = || -> Executor {
+        let executor = executor.unwrap_or_else(|| {
             let worker = Worker::new("tightfit-callback");
             Box::new(move |job| worker.submit(job))
-        };
-        let executor = executor.unwrap_or_else(own_thread);
-        Self {
-            watched: Lock::new(Watched::default()),
-            poller: Worker::new("tightfit-watch"),
-            executor,
-        }
+        });
+        Self { watched: Lock::default(), poller: Worker::new("tightfit-watch"), executor }
     }
 
     /// Runs `action` once the fence is done or has failed. If nothing is being watched yet, the
@@ -86,17 +81,12 @@ impl Watcher {
             let failures: Vec<_> = latest.into_iter().filter_map(poll).collect();
             let failure =
                 |fence: &Fence| failures.iter().find(|(_, t)| Arc::ptr_eq(t, &fence.timeline));
-            let ended: Vec<_> = self.watched.with(|watched| {
-                watched
-                    .entries
-                    .extract_if(.., |(fence, _)| fence.is_done() || failure(fence).is_some())
-                    .collect()
-            });
-            pause = if ended.is_empty() {
-                LONGEST_PAUSE.min(pause + Duration::from_micros(1))
-            } else {
-                Duration::ZERO
-            };
+            let has_ended =
+                |(fence, _): &mut (Fence, _)| fence.is_done() || failure(fence).is_some();
+            let ended: Vec<_> =
+                self.watched.with(|w| w.entries.extract_if(.., has_ended).collect());
+            let longer = LONGEST_PAUSE.min(pause + Duration::from_micros(1));
+            pause = if ended.is_empty() { longer } else { Duration::ZERO };
             for (fence, action) in ended {
                 let failure = failure(&fence).filter(|_| !fence.is_done());
                 let outcome = failure.map_or(Ok(()), |(error, _)| Err(error.clone()));

@@ -15,7 +15,7 @@ use crate::host::{HostPools, HostPoolsBuilder};
 use crate::runtime::Runtime;
 use crate::runtime::builder::RuntimeBuilder;
 use crate::runtime::settings::Settings;
-use crate::vm::regions::{Region, RegionVisitor, Visitor};
+use crate::vm::regions::{Region, RegionVisitor, Visitor, refuse_visitor};
 
 /// A share of one GPU that acts as a device of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -114,16 +114,8 @@ impl RegistryBuilder {
             devices.extend(shares.peek().is_none().then_some((gpu, None)));
             devices.extend(shares.map(|share| (gpu, Some(*share))));
         }
-        let (platform, known) = (Box::new(platform), Lock::new(Known::default()));
-        Ok(Registry {
-            platform,
-            unavailable,
-            devices,
-            layers,
-            host: self.host,
-            made: OnceMap::new(),
-            known,
-        })
+        let (platform, made, known) = (Box::new(platform), OnceMap::new(), Lock::default());
+        Ok(Registry { platform, unavailable, devices, layers, host: self.host, made, known })
     }
 }
 
@@ -210,14 +202,11 @@ impl Registry {
     /// The device's runtime. Of threads that race, one makes it and the others wait.
     pub fn runtime(&self, device: usize) -> Result<Runtime> {
         let (gpu, share) = self.entry(device)?;
-        if let Err(refusal) = crate::vm::regions::refuse_visitor() {
+        if let Err(refusal) = refuse_visitor() {
             // This very thread may be making it.
             let runtimes = self.known.with(|known| known.runtimes.clone());
-            return runtimes
-                .into_iter()
-                .find(|(own, _)| *own == device)
-                .map(|(_, runtime)| runtime)
-                .ok_or(refusal);
+            let found = runtimes.into_iter().find(|(own, _)| *own == device);
+            return found.map(|(_, runtime)| runtime).ok_or(refusal);
         }
         let runtime = self.made.get_or_make(device, || {
             let backend = self.open(gpu)?;
@@ -261,7 +250,7 @@ impl Registry {
     /// The host pools of every NUMA node. They pin through the first device that was used, which is
     /// device 0 if none has been.
     pub fn host_pools(&self) -> Result<HostPools> {
-        if let Err(refusal) = crate::vm::regions::refuse_visitor() {
+        if let Err(refusal) = refuse_visitor() {
             return self.known.with(|known| known.host.clone()).ok_or(refusal);
         }
         let first = self.devices.first().filter(|_| self.host.is_pinning());
@@ -312,13 +301,9 @@ impl Registry {
     }
 
     fn visit(&self, scope: Scope, visitor: Visitor) -> Result<()> {
-        crate::vm::regions::refuse_visitor()?;
-        self.layers
-            .iter()
-            .rev()
-            .find_map(|layer| layer.allocator)
-            .unwrap_or_default()
-            .allow_visitors()?;
+        refuse_visitor()?;
+        let kind = self.layers.iter().rev().find_map(|layer| layer.allocator);
+        kind.unwrap_or_default().allow_visitors()?;
         let (runtimes, host) = self.known.with(|known| {
             known.visitors.push((scope, visitor.clone()));
             (known.runtimes.clone(), known.host.clone())
@@ -335,10 +320,8 @@ impl Registry {
     pub fn describe(&self, addr: u64) -> Option<Region> {
         let (runtimes, host) =
             self.known.with(|known| (known.runtimes.clone(), known.host.clone()));
-        runtimes
-            .iter()
-            .find_map(|(_, runtime)| runtime.describe(addr))
-            .or_else(|| host?.describe(addr))
+        let on_device = runtimes.iter().find_map(|(_, runtime)| runtime.describe(addr));
+        on_device.or_else(|| host?.describe(addr))
     }
 }
 

@@ -15,75 +15,67 @@ use crate::runtime::registry::VirtualDevice;
 
 const DEFAULT_QUARANTINE: u64 = mib(64);
 
-/// Settings read from text such as `allocator=region,limit=6GiB,guard,poison,trace=run.csv`. What
-/// the text does not name is left as it is.
-///
-/// ```
-/// let error = "gaurd".parse::<tightfit_core::Settings>().unwrap_err();
-/// assert_eq!(error.to_string(), r#"there is no setting "gaurd"; did you mean "guard"?"#);
-/// ```
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Settings {
-    pub(super) allocator: Option<AllocatorKind>,
-    pub(super) limit: Option<u64>,
-    pub(super) fraction: Option<f64>,
-    pub(super) slack: Option<Slack>,
-    pub(super) page_size: Option<u64>,
-    pub(super) virtual_memory: Option<bool>,
-    pub(super) preallocate: Option<u64>,
-    pub(super) wait: Option<Duration>,
-    pub(super) single_stream: Option<bool>,
-    pub(super) pinning: Option<bool>,
-    pub(super) guard: Option<bool>,
-    pub(super) poison: Option<bool>,
-    pub(super) quarantine: Option<u64>,
-    pub(super) leaks: Option<bool>,
-    pub(super) sites: Option<bool>,
-    pub(super) trace: Option<String>,
-    pub(super) devices: Option<Vec<usize>>,
-    pub(super) virtual_devices: Option<Vec<VirtualDevice>>,
-    pub(super) backend: Option<&'static str>,
-}
-
 /// Reads a value, which is empty for a bare key.
 type Parser = fn(&mut Settings, &str) -> Result<()>;
 
-fn set<T>(setting: &mut Option<T>, value: Result<T>) -> Result<()> {
-    value.map(|value| *setting = Some(value))
+/// Declares each key once, with its type and the function that reads it.
+macro_rules! settings {
+    ($($key:ident: $type:ty = $parse:expr,)+) => {
+        /// Settings read from text such as `allocator=region,limit=6GiB,guard,poison,trace=run.csv`. What
+        /// the text does not name is left as it is.
+        ///
+        /// ```
+        /// let error = "gaurd".parse::<tightfit_core::Settings>().unwrap_err();
+        /// assert_eq!(error.to_string(), r#"there is no setting "gaurd"; did you mean "guard"?"#);
+        /// ```
+        #[derive(Clone, Debug, Default, PartialEq)]
+        pub struct Settings {
+            $(pub(super) $key: Option<$type>,)+
+        }
+
+        const KEYS: &[(&str, Parser)] =
+            &[$((stringify!($key), |all, text| $parse(text).map(|value| all.$key = Some(value)))),+];
+    };
 }
 
-const KEYS: [(&str, Parser); 19] = [
-    ("allocator", allocator),
-    ("limit", |s, text| set(&mut s.limit, size(text))),
-    ("fraction", |s, text| set(&mut s.fraction, fraction(text))),
-    ("slack", |s, text| set(&mut s.slack, parse_slack(&unspaced(text)))),
-    ("page_size", |s, text| set(&mut s.page_size, size(text))),
-    ("virtual_memory", |s, text| set(&mut s.virtual_memory, switch(text))),
-    ("preallocate", |s, text| set(&mut s.preallocate, size(text))),
-    ("wait", |s, text| set(&mut s.wait, duration(text))),
-    ("single_stream", |s, text| set(&mut s.single_stream, switch(text))),
-    ("pinning", |s, text| set(&mut s.pinning, switch(text))),
-    ("guard", |s, text| set(&mut s.guard, switch(text))),
-    ("poison", |s, text| set(&mut s.poison, switch(text))),
-    ("quarantine", |s, text| {
-        let switched = switch(text).map(|on| if on { DEFAULT_QUARANTINE } else { 0 });
-        set(&mut s.quarantine, switched.or_else(|_| size(text)))
-    }),
-    ("leaks", |s, text| set(&mut s.leaks, switch(text))),
-    ("sites", |s, text| set(&mut s.sites, switch(text))),
-    ("trace", |s, text| match text {
-        "" => refuse(text, "name a file, as in trace=run.csv"),
-        path => set(&mut s.trace, Ok(path.to_string())),
-    }),
-    ("devices", |s, text| set(&mut s.devices, text.split(',').map(ordinal).collect())),
-    ("virtual_devices", |s, text| {
-        set(&mut s.virtual_devices, text.split(',').map(virtual_device).collect())
-    }),
-    ("backend", |s, text| {
-        let known = ["cuda", "mock"].into_iter().find(|name| is_spelling_of(text, name));
-        set(&mut s.backend, known.map_or_else(|| refuse(text, "write cuda or mock"), Ok))
-    }),
-];
+settings! {
+    allocator: AllocatorKind = str::parse,
+    limit: u64 = size,
+    fraction: f64 = fraction,
+    slack: Slack = |text| unspaced(text).parse(),
+    page_size: u64 = size,
+    virtual_memory: bool = switch,
+    preallocate: u64 = size,
+    wait: Duration = duration,
+    single_stream: bool = switch,
+    pinning: bool = switch,
+    guard: bool = switch,
+    poison: bool = switch,
+    quarantine: u64 = quarantine,
+    leaks: bool = switch,
+    sites: bool = switch,
+    trace: String = path,
+    devices: Vec<usize> = |text| list(text, ordinal),
+    virtual_devices: Vec<VirtualDevice> = |text| list(text, virtual_device),
+    backend: &'static str = backend,
+}
+
+fn list<T>(text: &str, item: fn(&str) -> Result<T>) -> Result<Vec<T>> {
+    text.split(',').map(item).collect()
+}
+
+fn quarantine(text: &str) -> Result<u64> {
+    switch(text).map(|on| if on { DEFAULT_QUARANTINE } else { 0 }).or_else(|_| size(text))
+}
+
+fn path(text: &str) -> Result<String> {
+    if text.is_empty() { refuse(text, "name a file, as in trace=run.csv") } else { Ok(text.into()) }
+}
+
+fn backend(text: &str) -> Result<&'static str> {
+    let known = ["cuda", "mock"].into_iter().find(|name| is_spelling_of(text, name));
+    known.map_or_else(|| refuse(text, "write cuda or mock"), Ok)
+}
 
 fn unspaced(text: &str) -> String {
     text.split_whitespace().collect()
@@ -98,20 +90,16 @@ impl FromStr for Slack {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        parse_slack(text)
+        let slack = match text.trim().strip_suffix('%') {
+            Some(number) => {
+                let percent = number.trim().parse::<f64>().ok();
+                percent.filter(|percent| percent.is_finite() && *percent >= 0.0).map(Slack::Percent)
+            }
+            None if text.trim().eq_ignore_ascii_case("unlimited") => Some(Slack::Unlimited),
+            None => parse_size(text).ok().map(Slack::Bytes),
+        };
+        slack.map_or_else(|| refuse(text, "write a slack like 256MiB, 2% or unlimited"), Ok)
     }
-}
-
-fn parse_slack(text: &str) -> Result<Slack> {
-    let slack = match text.trim().strip_suffix('%') {
-        Some(number) => {
-            let percent = number.trim().parse::<f64>().ok();
-            percent.filter(|percent| percent.is_finite() && *percent >= 0.0).map(Slack::Percent)
-        }
-        None if text.trim().eq_ignore_ascii_case("unlimited") => Some(Slack::Unlimited),
-        None => parse_size(text).ok().map(Slack::Bytes),
-    };
-    slack.map_or_else(|| refuse(text, "write a slack like 256MiB, 2% or unlimited"), Ok)
 }
 
 fn switch(text: &str) -> Result<bool> {
@@ -120,15 +108,6 @@ fn switch(text: &str) -> Result<bool> {
         "off" | "false" | "no" | "0" => Ok(false),
         _ => refuse(text, "write on or off"),
     }
-}
-
-/// TensorFlow's `memory_guard` is its usual allocator with masks and NaNs.
-fn allocator(settings: &mut Settings, text: &str) -> Result<()> {
-    if !is_spelling_of(text, "memory_guard") {
-        return set(&mut settings.allocator, text.parse());
-    }
-    (settings.guard, settings.poison) = (Some(true), Some(true));
-    set(&mut settings.allocator, Ok(AllocatorKind::BestFit))
 }
 
 pub(super) fn is_fraction(share: f64) -> bool {
@@ -167,7 +146,7 @@ fn virtual_device(text: &str) -> Result<VirtualDevice> {
 }
 
 fn key(text: &str) -> Option<(&'static str, Parser)> {
-    KEYS.into_iter().find(|(name, _)| is_spelling_of(text, name))
+    KEYS.iter().copied().find(|(name, _)| is_spelling_of(text, name))
 }
 
 fn unknown(text: &str) -> String {
@@ -219,6 +198,11 @@ impl FromStr for Settings {
             let (name, value) = item.split_once('=').unwrap_or((item, ""));
             let (name, read) = key(name).ok_or_else(|| bad(unknown(name)))?;
             let mut value = value.trim().trim_matches('"').to_string();
+            // TensorFlow's `memory_guard` is its usual allocator with masks and NaNs.
+            if name == "allocator" && is_spelling_of(&value, "memory_guard") {
+                (settings.guard, settings.poison) = (Some(true), Some(true));
+                value = AllocatorKind::BestFit.to_string();
+            }
             // A list runs on to the next key. A word in it may have been meant as one.
             let (mut hint, is_list) = (String::new(), name.ends_with("devices"));
             while let Some(more) =
@@ -241,11 +225,11 @@ mod tests {
 
     #[test]
     fn slack_is_a_size_a_share_or_unlimited() {
-        assert_eq!(parse_slack("64MiB"), Ok(Slack::Bytes(64 << 20)));
-        assert_eq!(parse_slack("2.5 %"), Ok(Slack::Percent(2.5)));
-        assert_eq!(parse_slack("Unlimited"), Ok(Slack::Unlimited));
+        assert_eq!(Slack::from_str("64MiB"), Ok(Slack::Bytes(64 << 20)));
+        assert_eq!(Slack::from_str("2.5 %"), Ok(Slack::Percent(2.5)));
+        assert_eq!(Slack::from_str("Unlimited"), Ok(Slack::Unlimited));
         for text in ["%", "-1%", "nan%", "inf%", "lots"] {
-            assert!(parse_slack(text).is_err(), "{text}");
+            assert!(Slack::from_str(text).is_err(), "{text}");
         }
     }
 }

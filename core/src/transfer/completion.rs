@@ -6,7 +6,9 @@ use core::fmt;
 use core::pin::Pin;
 use core::task::{Context, Poll, Waker};
 
+use crate::base::background::retry;
 use crate::base::error::{Error, Result};
+use crate::base::opaque_debug;
 use crate::handles::shared::Shared;
 use crate::order::timeline::Fence;
 #[cfg(feature = "std")]
@@ -68,10 +70,7 @@ impl<T> Transfer<T> {
     #[cfg(feature = "std")]
     pub fn wait_timeout(&self, timeout: core::time::Duration) -> Result<bool> {
         let poll = |waker: &Waker| self.shared.poll_fence(&self.fence, Some(waker));
-        crate::base::wait::Deadline::after(timeout)
-            .block_on(poll)
-            .transpose()
-            .map(|done| done.is_some())
+        Ok(crate::base::wait::Deadline::after(timeout).block_on(poll).transpose()?.is_some())
     }
 
     /// Calls `callback` when it is done or has failed, never on this thread or the driver's. The
@@ -99,17 +98,12 @@ impl<T> Future for Transfer<T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
-        self.shared
-            .poll_fence(&self.fence, Some(context.waker()))
-            .map(|outcome| outcome.and_then(|()| self.take()))
+        core::task::ready!(self.shared.poll_fence(&self.fence, Some(context.waker())))?;
+        Poll::Ready(self.take())
     }
 }
 
-impl<T> fmt::Debug for Transfer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Transfer").finish_non_exhaustive()
-    }
-}
+opaque_debug!(Transfer<T>);
 
 /// An error that hands back what the call was given. `?` turns it into the plain [`Error`].
 pub struct Rejected<T> {
@@ -121,8 +115,7 @@ impl<T> Rejected<T> {
     /// For a value whose copies, if any were queued, are behind `fence`. It is handed back only if
     /// they can be seen to end.
     pub(crate) fn new(error: Error, value: T, fence: Option<Fence>) -> Self {
-        let is_idle = fence
-            .is_none_or(|fence| crate::base::background::retry(|| fence.synchronize()).is_ok());
+        let is_idle = fence.is_none_or(|fence| retry(|| fence.synchronize()).is_ok());
         Self { error, value: is_idle.then(|| value.into()) }
     }
 

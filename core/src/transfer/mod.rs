@@ -21,7 +21,6 @@ pub use completion::{Rejected, Transfer};
 pub(crate) use staging::{ReadBy, copy_on_host};
 
 use crate::base::error::{Error, Result, same_length};
-use crate::base::report::Caller;
 use crate::handles::buffer::Buffer;
 use crate::handles::stream::Stream;
 use crate::host::{HostBuffer, HostPool};
@@ -175,19 +174,6 @@ impl Stream {
         host.unless_captured(&self.timeline)
     }
 
-    /// A new buffer with a copy of `from` queued, as [`Buffer::filled`] makes it. The caller keeps
-    /// `from` from being changed until the stream's fence.
-    pub(crate) fn queue_upload(
-        &self,
-        from: &mut HostBuffer<u8>,
-        caller: Caller,
-    ) -> Result<Buffer<u8>> {
-        Buffer::filled(self, from.count(), caller, |addr| {
-            // SAFETY: the block is new, as long as `from`, and this stream's.
-            unsafe { self.enqueue(Direction::Up, addr, from) }
-        })
-    }
-
     /// The caller keeps `from` from being changed until the stream's fence, by `start` or `in_flight`.
     pub(crate) fn queue_write<T: Pod>(
         &self,
@@ -224,7 +210,7 @@ impl Stream {
     }
 
     /// Runs `queue`, and then locks `value` away, or hands it back with the error.
-    pub(crate) fn start<T: Lent>(
+    pub(crate) fn start<T: HostMemory>(
         &self,
         mut value: T,
         queue: impl FnOnce(&mut T) -> Result<()>,
@@ -236,19 +222,19 @@ impl Stream {
     }
 
     /// Hands `value` back, after whatever copies of it this stream has queued.
-    pub(crate) fn reject<T: Lent>(&self, error: Error, value: T) -> Rejected<T> {
+    pub(crate) fn reject<T: HostMemory>(&self, error: Error, value: T) -> Rejected<T> {
         let fence = value.is_busy().then(|| self.timeline.fence());
         Rejected::new(error, value, fence)
     }
 }
 
 /// Host memory that a call takes by value.
-pub(crate) trait Lent {
+pub(crate) trait HostMemory {
     /// Whether a copy may still use it.
     fn is_busy(&self) -> bool;
 }
 
-impl<T> Lent for HostBuffer<T> {
+impl<T: Pod> HostMemory for HostBuffer<T> {
     fn is_busy(&self) -> bool {
         self.is_in_flight()
     }

@@ -7,6 +7,7 @@ use core::slice::{from_raw_parts, from_raw_parts_mut};
 use core::sync::atomic::{AtomicUsize, Ordering};
 
 use super::staging::ReadBy;
+use crate::base::OnDrop;
 use crate::base::error::Result;
 
 const PART: usize = 64 << 10;
@@ -52,12 +53,9 @@ impl ParallelCopy {
             (&self.pieces[at / self.stride], at % self.stride, PART.min(self.len - at));
         // SAFETY: the part lies in both sides of this piece, is this thread's alone, and `run` waits
         // for it.
-        let (to, from) = unsafe {
-            (
-                from_raw_parts_mut(piece.to.add(offset), len),
-                from_raw_parts(piece.from.add(offset), len),
-            )
-        };
+        let to = unsafe { from_raw_parts_mut(piece.to.add(offset), len) };
+        // SAFETY: likewise.
+        let from = unsafe { from_raw_parts(piece.from.add(offset), len) };
         match self.read_by {
             ReadBy::Host => to.copy_from_slice(from),
             ReadBy::Device => super::bypass::copy(to, from),
@@ -84,13 +82,6 @@ pub(super) fn run<T: AsMut<[u8]>>(
     invite: impl FnOnce(&Arc<ParallelCopy>),
     mut copied: impl FnMut(&mut T) -> Result<()>,
 ) -> Result<()> {
-    /// Finishes the copy before the borrows end, also after an error or a panic.
-    struct Finish(Arc<ParallelCopy>);
-    impl Drop for Finish {
-        fn drop(&mut self) {
-            self.0.pieces.iter().for_each(|piece| self.0.finish(piece));
-        }
-    }
     let (mut targets, mut pieces, mut len) = (Vec::new(), Vec::new(), 0);
     let stride = pairs.first().map_or(0, |(_, from)| from.as_ref().len()).next_multiple_of(PART);
     for (target, source) in pairs {
@@ -100,10 +91,12 @@ pub(super) fn run<T: AsMut<[u8]>>(
         pieces.push(Piece { to: to.as_mut_ptr(), from: from.as_ptr(), left: to.len().into() });
         targets.push(target);
     }
-    let copy = &Finish(Arc::new(ParallelCopy { pieces, stride, read_by, len, claimed: 0.into() }));
-    invite(&copy.0);
-    copy.0.pieces.iter().zip(targets).try_for_each(|(piece, target)| {
-        copy.0.finish(piece);
+    let copy = Arc::new(ParallelCopy { pieces, stride, read_by, len, claimed: 0.into() });
+    // The copy is finished before the borrows end, also after an error or a panic.
+    let _finish = OnDrop(|| copy.pieces.iter().for_each(|piece| copy.finish(piece)));
+    invite(&copy);
+    copy.pieces.iter().zip(targets).try_for_each(|(piece, target)| {
+        copy.finish(piece);
         copied(target)
     })
 }

@@ -146,7 +146,7 @@ impl Inspection<'_> {
     fn sample(self, block: &Block, is_of_guards: bool) -> Result<Sample> {
         let (facts, timeline) = (block.facts.clone(), &block.timeline);
         let fetch = |addrs: &[u64], len: usize| {
-            let mut piece = self.staging.buffer::<u8>(addrs.len() * len, false)?;
+            let mut piece = HostBuffer::<u8>::new(self.staging, addrs.len() * len, false)?;
             let span = piece.span(&self.pool.device);
             let queued = addrs.iter().enumerate().try_for_each(|(index, &addr)| {
                 // SAFETY: the block is still ours, and only this stream can have work on it. The piece

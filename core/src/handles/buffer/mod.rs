@@ -12,6 +12,7 @@ use crate::base::error::Result;
 use crate::base::report::{Allocation, Caller};
 use crate::device::DeviceStream;
 use crate::handles::stream::Stream;
+use crate::order::timeline::Capture;
 use crate::pool::{Owner, PrivateKey};
 pub(crate) use uses::Access;
 use uses::Uses;
@@ -39,6 +40,10 @@ struct RawBuffer {
     uses: Uses,
 }
 
+/// Queues work on a buffer, given its address.
+pub(crate) trait Work: FnOnce(u64) -> Result<()> {}
+impl<F: FnOnce(u64) -> Result<()>> Work for F {}
+
 impl<T: Pod> Buffer<T> {
     pub(crate) fn new(stream: &Stream, len: usize, caller: Caller) -> Result<Self> {
         let bytes = size_of_array::<T>(len)?;
@@ -51,39 +56,31 @@ impl<T: Pod> Buffer<T> {
                 stream.allocate_private(Owner::Buffer, pool, (bytes, align), caller)
             }
         }?;
+        Ok(Self::at(addr, len, stream, capture))
+    }
+
+    fn at(addr: u64, len: usize, stream: &Stream, capture: Option<Capture>) -> Self {
         let uses = Uses::new(&stream.timeline, capture);
-        Ok(Self {
-            raw: RawBuffer { stream: stream.clone(), addr, uses },
-            len,
-            element: PhantomData,
-        })
+        Self { raw: RawBuffer { stream: stream.clone(), addr, uses }, len, element: PhantomData }
     }
 }
 
 impl Buffer<u8> {
-    /// A new buffer that `queue` writes at its address, on a stream that was just seen not to be
+    /// A new buffer that `work` writes at its address, on a stream that was just seen not to be
     /// capturing. It saves the ordering that only a buffer with a past needs.
     pub(crate) fn filled(
         stream: &Stream,
         len: usize,
         caller: Caller,
-        queue: impl FnOnce(u64) -> Result<()>,
+        work: impl Work,
     ) -> Result<Self> {
         let addr = stream.allocate_as(Owner::Buffer, None, (len as u64, QUANTUM), caller)?;
-        let queued = (len > 0).then(|| queue(addr));
+        let queued = (len > 0).then(|| work(addr)).transpose();
         // Only now, so that its write is behind the copy.
-        let raw =
-            RawBuffer { stream: stream.clone(), addr, uses: Uses::new(&stream.timeline, None) };
-        match stream.shared.pool.observe(queued.transpose()) {
-            Ok(_) => Ok(Self { raw, len, element: PhantomData }),
-            Err(error) => {
-                // Another thread may have begun a capture meanwhile, and caught the copy in it.
-                if let Ok(Some(graph)) = stream.capture() {
-                    raw.uses.keep_for(graph, Some(&stream.timeline), Access::Write);
-                }
-                Err(error)
-            }
-        }
+        let buffer = Self::at(addr, len, stream, None);
+        let queued = stream.shared.pool.observe(queued);
+        queued.inspect_err(|_| _ = buffer.keep_if_captured(stream, Access::Write))?;
+        Ok(buffer)
     }
 }
 
@@ -156,12 +153,8 @@ impl<T> Buffer<T> {
     /// buffer is next used or dropped. For backends.
     #[doc(hidden)]
     pub fn address_for_stranger(&self, stream: &dyn DeviceStream) -> Result<u64> {
-        self.raw
-            .stream
-            .shared
-            .pool
-            .observe(self.raw.uses.enter_unadopted(stream))
-            .map(|()| self.raw.addr)
+        let RawBuffer { stream: own, addr, uses } = &self.raw;
+        own.shared.pool.observe(uses.enter_unadopted(stream)).map(|()| *addr)
     }
 
     /// The same memory as `len` elements of another type, which take up just as many bytes.
@@ -178,68 +171,45 @@ impl<T> Buffer<T> {
         Ok(())
     }
 
-    /// Orders `stream` to read the buffer, and runs `queue` with its address unless it is empty. The
+    /// Orders `stream` to read the buffer, and runs `work` with its address unless it is empty. The
     /// work that this queues is all that later users wait for. It cannot be captured.
-    pub(crate) fn read_with(
-        &self,
-        stream: &Stream,
-        queue: impl FnOnce(u64) -> Result<()>,
-    ) -> Result<()> {
-        self.transfer(stream, Access::Read, queue)
+    pub(crate) fn read_with(&self, stream: &Stream, work: impl Work) -> Result<()> {
+        self.transfer(stream, Access::Read, work)
     }
 
     /// The same for a write.
-    pub(crate) fn write_with(
-        &mut self,
-        stream: &Stream,
-        queue: impl FnOnce(u64) -> Result<()>,
-    ) -> Result<()> {
-        self.transfer(stream, Access::Write, queue)
+    pub(crate) fn write_with(&mut self, stream: &Stream, work: impl Work) -> Result<()> {
+        self.transfer(stream, Access::Write, work)
     }
 
-    fn transfer(
-        &self,
-        stream: &Stream,
-        access: Access,
-        queue: impl FnOnce(u64) -> Result<()>,
-    ) -> Result<()> {
+    fn transfer(&self, stream: &Stream, access: Access, work: impl Work) -> Result<()> {
         stream.shared.pool.observe(stream.timeline.refuse_capture())?;
-        if self.is_usable_on(stream)? { self.run(stream, access, queue) } else { Ok(()) }
+        if self.is_usable_on(stream)? { self.run(stream, access, work) } else { Ok(()) }
     }
 
     /// Like `read_with` and `write_with`, for work that may be captured. To write, the caller holds the
     /// buffer exclusively.
-    pub(crate) fn queue_on(
-        &self,
-        stream: &Stream,
-        access: Access,
-        queue: impl FnOnce(u64) -> Result<()>,
-    ) -> Result<()> {
+    pub(crate) fn queue_on(&self, stream: &Stream, access: Access, work: impl Work) -> Result<()> {
         if !self.is_usable_on(stream)? {
             return Ok(());
         }
-        let Some(graph) = stream.capture()? else { return self.run(stream, access, queue) };
-        let RawBuffer { addr, uses, .. } = &self.raw;
-        stream
-            .shared
-            .pool
-            .observe(uses.enter_graph(&stream.timeline, access, graph).and_then(|()| queue(*addr)))
+        let Some(graph) = stream.capture()? else { return self.run(stream, access, work) };
+        let entered = self.raw.uses.enter_graph(&stream.timeline, access, graph);
+        stream.shared.pool.observe(entered.and_then(|()| work(self.raw.addr)))
     }
 
-    fn run(
-        &self,
-        stream: &Stream,
-        access: Access,
-        queue: impl FnOnce(u64) -> Result<()>,
-    ) -> Result<()> {
-        let RawBuffer { addr, uses, .. } = &self.raw;
-        let queued =
-            stream.shared.pool.observe(uses.run(&stream.timeline, access, || queue(*addr)));
-        // Another thread may have begun a capture since the last look, and caught the work in it.
+    fn run(&self, stream: &Stream, access: Access, work: impl Work) -> Result<()> {
+        let queued = self.raw.uses.run(&stream.timeline, access, || work(self.raw.addr));
+        let queued = stream.shared.pool.observe(queued);
+        self.keep_if_captured(stream, access).and(queued)
+    }
+
+    /// Another thread may have begun a capture since the last look, and caught the work in it.
+    fn keep_if_captured(&self, stream: &Stream, access: Access) -> Result<()> {
         if let Some(graph) = stream.capture()? {
-            uses.keep_for(graph, Some(&stream.timeline), access);
+            self.raw.uses.keep_for(graph, Some(&stream.timeline), access);
         }
-        queued
+        Ok(())
     }
 
     /// Whether there are any bytes to order. Fails for a stream of another runtime.

@@ -8,6 +8,7 @@ use alloc::collections::BTreeMap;
 use alloc::sync::{Arc, Weak};
 use alloc::vec::Vec;
 
+use crate::base::OnDrop;
 use crate::base::error::Result;
 use crate::base::sync::Lock;
 use crate::device::DeviceStream;
@@ -83,11 +84,8 @@ impl History {
     /// The uses by live graphs that an access conflicts with.
     fn graph_conflicts(&mut self, access: Access) -> Vec<GraphUse> {
         self.graphs.retain(|used| used.graph.is_alive());
-        self.graphs
-            .iter()
-            .filter(|used| access.max(used.access) == Access::Write)
-            .cloned()
-            .collect()
+        let conflicts = |used: &&GraphUse| access.max(used.access) == Access::Write;
+        self.graphs.iter().filter(conflicts).cloned().collect()
     }
 
     fn note(&mut self, user: &Arc<Timeline>, access: Access, ticket: u64) {
@@ -106,16 +104,6 @@ impl History {
             reader.ticket = reader.ticket.max(ticket);
         }
     }
-
-    fn note_graph(&mut self, new: GraphUse) {
-        let stream = |used: &GraphUse| used.timeline.as_ref().map(Arc::as_ptr);
-        let is_same =
-            |old: &&mut GraphUse| old.graph.id == new.graph.id && stream(old) == stream(&new);
-        match self.graphs.iter_mut().find(is_same) {
-            Some(old) => old.access = old.access.max(new.access),
-            None => self.graphs.push(new),
-        }
-    }
 }
 
 pub(super) struct Uses {
@@ -129,21 +117,15 @@ impl Uses {
         let allocated_in = capture.as_ref().map(|graph| graph.id);
         // A capture gets clean memory, or memory whose earlier owner is ordered within the graph.
         let written = if allocated_in.is_some() { 0 } else { own.ticket() };
-        let mut history = History {
+        let first = |graph| GraphUse { graph, timeline: Some(own.clone()), access: Access::Write };
+        let history = History {
             writer: own.clone(),
             written,
             reread: 0,
             readers: BTreeMap::new(),
             prune_above: FEW_READERS,
-            graphs: Vec::new(),
+            graphs: Vec::from_iter(capture.map(first)),
         };
-        if let Some(graph) = capture {
-            history.note_graph(GraphUse {
-                graph,
-                timeline: Some(own.clone()),
-                access: Access::Write,
-            });
-        }
         Self { history: Lock::new(history), allocated_in }
     }
 
@@ -163,15 +145,9 @@ impl Uses {
         access: Access,
         queue: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        /// Notes the use even if `queue` fails or panics half way.
-        struct Note<'a>(&'a Uses, &'a Arc<Timeline>, Access);
-        impl Drop for Note<'_> {
-            fn drop(&mut self) {
-                self.0.history.with(|history| history.note(self.1, self.2, self.1.ticket()));
-            }
-        }
         self.order(user, access)?;
-        let _note = Note(self, user, access);
+        // The use is noted even if `queue` fails or panics half way.
+        let _note = OnDrop(|| self.history.with(|h| h.note(user, access, user.ticket())));
         queue()
     }
 
@@ -204,19 +180,15 @@ impl Uses {
 
     /// Like `enter`, for a stream that is capturing `graph`.
     pub fn enter_graph(&self, user: &Arc<Timeline>, access: Access, graph: Capture) -> Result<()> {
-        let (fences, graph_conflicts) =
+        let (fences, graphs) =
             self.history.with(|h| (h.conflicts(None, access), h.graph_conflicts(access)));
         // A graph cannot wait for work outside it, so the host does. Only what its own stream queued
         // earlier is sure to be ahead of a launch.
-        fences
-            .iter()
-            .filter(|fence| !graph.began_on(&fence.timeline))
-            .try_for_each(Fence::synchronize)?;
+        let mut outside = fences.iter().filter(|fence| !graph.began_on(&fence.timeline));
+        outside.try_for_each(Fence::synchronize)?;
         // Within the graph, a wait is an edge.
-        let branches = graph_conflicts
-            .iter()
-            .filter(|used| used.graph.id == graph.id)
-            .flat_map(|used| &used.timeline);
+        let branches =
+            graphs.iter().filter(|used| used.graph.id == graph.id).flat_map(|used| &used.timeline);
         for branch in branches.filter(|branch| !Arc::ptr_eq(branch, user)) {
             user.stream.wait(&*branch.stream.record()?)?;
         }
@@ -225,20 +197,23 @@ impl Uses {
     }
 
     pub fn keep_for(&self, graph: Capture, user: Option<&Arc<Timeline>>, access: Access) {
-        self.history.with(|history| {
-            history.note_graph(GraphUse { graph, timeline: user.cloned(), access })
+        let stream = |used: &GraphUse| used.timeline.as_ref().map(key);
+        let (id, new) = (graph.id, GraphUse { graph, timeline: user.cloned(), access });
+        let is_same = |old: &&mut GraphUse| old.graph.id == id && stream(old) == user.map(key);
+        self.history.with(|history| match history.graphs.iter_mut().find(is_same) {
+            Some(old) => old.access = old.access.max(access),
+            None => history.graphs.push(new),
         });
     }
 
     /// All that an access outside a graph must come after, launches of graphs included, and whether
     /// it is time to prune the readers.
     fn dependencies(&self, user: Option<&Arc<Timeline>>, access: Access) -> (Vec<Fence>, bool) {
-        let (mut fences, graph_conflicts, is_crowded) = self.history.with(|h| {
+        let (mut fences, graphs, is_crowded) = self.history.with(|h| {
             (h.conflicts(user, access), h.graph_conflicts(access), h.readers.len() > h.prune_above)
         });
-        let origins = graph_conflicts
-            .iter()
-            .flat_map(|used| used.graph.origins.iter().filter_map(Weak::upgrade));
+        let origins =
+            graphs.iter().flat_map(|used| used.graph.origins.iter().filter_map(Weak::upgrade));
         fences.extend(origins.map(|timeline| timeline.fence()));
         (fences, is_crowded)
     }

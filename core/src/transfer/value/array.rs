@@ -4,6 +4,8 @@ use alloc::boxed::Box;
 use core::fmt;
 use core::panic::Location;
 
+use bytemuck::{try_cast_slice, try_cast_slice_mut};
+
 use super::Shaped;
 use crate::base::error::{Error, Result};
 use crate::base::report::Caller;
@@ -11,12 +13,13 @@ use crate::base::shape::{Element, Shape};
 use crate::handles::buffer::Buffer;
 use crate::handles::stream::Stream;
 use crate::host::{HostBuffer, HostPool};
+use crate::transfer::Direction;
 
 /// An array on the host. Its bytes are borrowed, as `&[u8]` or `&mut [u8]`, or owned as in
 /// [`HostArray`].
 pub struct Array<B> {
-    pub(crate) shape: Shape,
-    pub(crate) bytes: B,
+    shape: Shape,
+    pub(in crate::transfer) bytes: B,
 }
 
 /// An array in a host pool.
@@ -38,11 +41,8 @@ impl<B: AsRef<[u8]>> Array<B> {
     /// Its elements. Fails unless they are `T`s, and aligned as such.
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
         self.shape.check::<T>(self.shape.count())?;
-        if self.bytes().is_empty() {
-            Ok(&[])
-        } else {
-            bytemuck::try_cast_slice(self.bytes()).map_err(misaligned)
-        }
+        let bytes = self.bytes();
+        if bytes.is_empty() { Ok(&[]) } else { try_cast_slice(bytes).map_err(misaligned) }
     }
 }
 
@@ -60,11 +60,7 @@ impl<B: AsMut<[u8]>> Array<B> {
     pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
         self.shape.check::<T>(self.shape.count())?;
         let bytes = self.bytes_mut();
-        if bytes.is_empty() {
-            Ok(&mut [])
-        } else {
-            bytemuck::try_cast_slice_mut(bytes).map_err(misaligned)
-        }
+        if bytes.is_empty() { Ok(&mut []) } else { try_cast_slice_mut(bytes).map_err(misaligned) }
     }
 }
 
@@ -122,10 +118,10 @@ impl<B> fmt::Debug for Array<B> {
 /// An array on the device. Streams are ordered for it as for any [`Buffer`].
 pub struct DeviceArray {
     /// As the host knows it. Transfers match by this.
-    pub(crate) shape: Shape,
+    shape: Shape,
     /// Where the runtime's hook gave it another. The rare parts are boxed, as values move often.
     device_shape: Option<Box<Shape>>,
-    pub(super) buffer: Buffer<u8>,
+    buffer: Buffer<u8>,
     /// The same contents on the host, until the next write. A copy may still be reading it.
     pub(super) kept: Option<Box<HostArray>>,
 }
@@ -139,18 +135,18 @@ impl DeviceArray {
 
     pub(super) fn uninit_for(caller: Caller, stream: &Stream, shape: Shape) -> Result<Self> {
         let device_shape = Self::reshaped(stream, &shape)?;
-        Ok(Self {
-            buffer: Buffer::new(stream, shape.byte_len(), caller)?,
-            shape,
-            device_shape,
-            kept: None,
-        })
+        let buffer = Buffer::new(stream, shape.byte_len(), caller)?;
+        Ok(Self { buffer, shape, device_shape, kept: None })
     }
 
-    /// See `Stream::queue_upload`.
-    pub(crate) fn uploaded(caller: Caller, stream: &Stream, from: &mut HostArray) -> Result<Self> {
+    /// A new array with a copy of `from` queued, as [`Buffer::filled`] makes it. The caller keeps
+    /// `from` from being changed until the stream's fence.
+    pub(super) fn uploaded(caller: Caller, stream: &Stream, from: &mut HostArray) -> Result<Self> {
         let device_shape = Self::reshaped(stream, &from.shape)?;
-        let buffer = stream.queue_upload(&mut from.bytes, caller)?;
+        let buffer = Buffer::filled(stream, from.bytes.count(), caller, |addr| {
+            // SAFETY: the block is new, as long as `from`, and this stream's.
+            unsafe { stream.enqueue(Direction::Up, addr, &mut from.bytes) }
+        })?;
         Ok(Self { buffer, shape: from.shape.clone(), device_shape, kept: None })
     }
 

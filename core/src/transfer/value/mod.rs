@@ -150,11 +150,18 @@ impl<A: Shaped> Value<A> {
                 _ => false,
             }
         }
-        if same(self, source) {
-            Ok(())
-        } else {
-            Err(Error::shape_mismatch(&self.shape(), &source.shape()))
-        }
+        let mismatch = || Error::shape_mismatch(&self.shape(), &source.shape());
+        same(self, source).then_some(()).ok_or_else(mismatch)
+    }
+
+    /// Runs `copy` on each array and its counterpart in `source`, if that has the same shape.
+    pub(crate) fn copy_each<S: Shaped>(
+        &mut self,
+        source: &Value<S>,
+        mut copy: impl FnMut(&mut A, &S) -> Result<()>,
+    ) -> Result<()> {
+        self.accept(source)?;
+        self.arrays_mut().zip(source.arrays()).try_for_each(|(to, from)| copy(to, from))
     }
 }
 

@@ -6,9 +6,9 @@ use super::{Array, DeviceArray, DeviceValue, HostArray, HostValue, Shaped, Value
 use crate::base::error::Result;
 use crate::base::report::Caller;
 use crate::handles::stream::Stream;
-use crate::transfer::{Lent, ReadBy, Rejected, Transfer, copy_on_host};
+use crate::transfer::{HostMemory, ReadBy, Rejected, Transfer, copy_on_host};
 
-impl Lent for HostValue {
+impl HostMemory for HostValue {
     fn is_busy(&self) -> bool {
         self.arrays().any(|array| array.bytes.is_busy())
     }
@@ -36,10 +36,7 @@ impl Stream {
         to: &mut DeviceValue,
         from: &Value<Array<B>>,
     ) -> Result<()> {
-        to.accept(from)?;
-        to.arrays_mut()
-            .zip(from.arrays())
-            .try_for_each(|(to, from)| self.write(to.bytes_mut(), from.bytes()))
+        to.copy_each(from, |to, from| self.write(to.bytes_mut(), from.bytes()))
     }
 
     /// Like [`start_write`](Self::start_write).
@@ -87,22 +84,18 @@ impl Stream {
         to: &mut Value<Array<B>>,
         from: &DeviceValue,
     ) -> Result<()> {
-        to.accept(from)?;
-        to.arrays_mut().zip(from.arrays()).try_for_each(|(to, from)| match &from.kept {
+        to.copy_each(from, |to, from| match &from.kept {
             Some(kept) => copy_on_host(to.bytes_mut(), kept.bytes(), ReadBy::Host),
-            None => self.read(to.bytes_mut(), &from.buffer),
+            None => self.read(to.bytes_mut(), from.bytes()),
         })
     }
 
     /// Like [`copy`](Self::copy), or [`copy_from_peer`](Self::copy_from_peer) for arrays of another
     /// runtime.
     pub fn copy_value(&self, to: &mut DeviceValue, from: &DeviceValue) -> Result<()> {
-        to.accept(from)?;
-        to.arrays_mut().zip(from.arrays()).try_for_each(|(to, from)| {
-            match self.check_runtime(&from.buffer.stream().shared) {
-                Ok(()) => self.copy(to.bytes_mut(), &from.buffer),
-                Err(_) => self.copy_from_peer(to.bytes_mut(), &from.buffer),
-            }
+        to.copy_each(from, |to, from| match self.check_runtime(&from.bytes().stream().shared) {
+            Ok(()) => self.copy(to.bytes_mut(), from.bytes()),
+            Err(_) => self.copy_from_peer(to.bytes_mut(), from.bytes()),
         })
     }
 }
@@ -133,9 +126,8 @@ impl Stream {
     }
 
     pub(crate) fn host_value(&self, like: &Value<impl Shaped>) -> Result<HostValue> {
-        self.shared.pool.observe(
-            like.try_map(|array| HostArray::uninit(self.host_pool(), array.shape().clone())),
-        )
+        let value = like.try_map(|a| HostArray::uninit(self.host_pool(), a.shape().clone()));
+        self.shared.pool.observe(value)
     }
 
     pub(crate) fn queue_write_value(
@@ -155,10 +147,9 @@ impl Stream {
     }
 
     fn queue_read_value(&self, to: &mut HostValue, from: &DeviceValue) -> Result<()> {
-        to.accept(from)?;
-        to.arrays_mut().zip(from.arrays()).try_for_each(|(to, from)| match &from.kept {
+        to.copy_each(from, |to, from| match &from.kept {
             Some(kept) => copy_on_host(to.bytes_mut(), kept.bytes(), ReadBy::Host),
-            None => self.queue_read(&mut to.bytes, &from.buffer),
+            None => self.queue_read(&mut to.bytes, from.bytes()),
         })
     }
 }

@@ -95,14 +95,7 @@ impl Infeed {
             let target =
                 (!self.is_small(room.bytes)).then(|| stream.uninit_value_for(caller, shape));
             let (target, host) = (target.transpose()?, stream.host_value(shape)?);
-            Poll::Ready(Ok(Slot {
-                infeed: self,
-                shape,
-                host,
-                target,
-                room,
-                _watch: PanicWatch(self),
-            }))
+            Poll::Ready(Ok(Slot { shape, host, target, _watch: PanicWatch(self), room }))
         })
     }
 
@@ -189,7 +182,7 @@ impl Infeed {
             stream.check_runtime(&self.0.stream.shared)?;
             let mut front: Front<'_, Item> = ready!(self.0.front(&mut has_run_hook, waker))?;
             stream.shared.pool.observe(stream.timeline.refuse_capture())?;
-            let made = consume(front.item_mut())?;
+            let made = consume(front.item())?;
             let reached = stream.timeline.fence();
             // A small item's pinned memory comes out too, so that it is dropped outside the lock.
             let (own, needs_event, _host) =
@@ -246,7 +239,6 @@ impl Infeed {
 /// ```
 #[must_use = "nothing is queued until the slot is committed"]
 pub struct Slot<'a> {
-    infeed: &'a Infeed,
     shape: &'a Value<Shape>,
     host: HostValue,
     /// `None` for a small item.
@@ -269,8 +261,8 @@ impl Slot<'_> {
     /// Starts the upload and queues the item. It does not wait. On an error the room is given back,
     /// and the error holds the filled memory.
     pub fn commit(self) -> Result<(), Rejected<HostValue>> {
-        let Self { infeed, shape, mut host, mut target, room, .. } = self;
-        let stream = &infeed.0.stream;
+        let Self { shape, mut host, mut target, room, .. } = self;
+        let stream = &room.feed.stream;
         // Another value may have been put in its place.
         if let Err(error) = shape.accept(&host) {
             return Err(stream.reject(error, host));

@@ -19,6 +19,7 @@ pub use outfeed::Outfeed;
 use ring::Ring;
 
 use crate::base::error::{DeviceError, Error, Result};
+use crate::base::opaque_debug;
 use crate::base::sync::Lock;
 use crate::base::wait::Waiters;
 use crate::handles::stream::Stream;
@@ -72,49 +73,26 @@ impl<T> Feed<T> {
         self.change(|state| state.ring.close(reason));
     }
 
-    fn set_bounds(&self, items: usize, bytes: u64) -> Result<()> {
-        if items == 0 {
-            return Err(Error::BadSetting("a queue must hold at least one item".into()));
-        }
-        self.change(|state| (state.ring.most_items, state.ring.most_bytes) = (items, bytes));
-        Ok(())
-    }
-
     fn reserve(&self, bytes: u64, waker: Option<&Waker>) -> Poll<Result<Permit<'_, T>>> {
-        let reserved = self.state.with(|state| {
-            let reserved = match state.backlog.is_lagging() {
-                true => state
-                    .ring
-                    .check_open()
-                    .map_or_else(|closed| Poll::Ready(Err(closed)), |()| Poll::Pending),
-                false => state.ring.reserve(bytes),
-            };
-            waker
-                .filter(|_| reserved.is_pending())
-                .inspect(|waker| state.producers.register(waker));
+        let reserved = self.state.with(|State { ring, backlog, producers, .. }| {
+            ring.check_open()?;
+            let reserved = if backlog.is_lagging() { Poll::Pending } else { ring.reserve(bytes) };
+            waker.filter(|_| reserved.is_pending()).inspect(|waker| producers.register(waker));
             reserved
         });
         reserved.map_ok(|()| Permit { feed: self, bytes })
     }
 
-    /// The front item. `has_run_hook` makes the hook run once for an operation, however often it polls.
+    /// The front item. The hook runs once for an operation, however often that polls.
     fn front(&self, has_run_hook: &mut bool, waker: Option<&Waker>) -> Poll<Result<Front<'_, T>>> {
-        let front = loop {
-            let outcome = self.state.with(|state| {
-                let hook = state.before_pop.as_ref().filter(|_| !*has_run_hook);
-                hook.map_or(Ok(()), |hook| Err(hook.clone()))?;
-                let front = state.ring.check_out();
-                waker
-                    .filter(|_| front.is_pending())
-                    .inspect(|waker| state.consumers.register(waker));
-                Ok::<_, Callback>(front)
-            });
-            *has_run_hook = true;
-            match outcome {
-                Ok(front) => break front,
-                Err(hook) => hook(),
-            }
-        };
+        if !core::mem::replace(has_run_hook, true) {
+            self.state.with(|state| state.before_pop.clone()).inspect(|hook| hook());
+        }
+        let front = self.state.with(|State { ring, consumers, .. }| {
+            let front = ring.check_out();
+            waker.filter(|_| front.is_pending()).inspect(|waker| consumers.register(waker));
+            front
+        });
         front.map_ok(|item| Front { feed: self, item: Some(item) })
     }
 }
@@ -135,17 +113,14 @@ impl<T> Permit<'_, T> {
     /// Queues the item that `build` makes of `parts`. If the queue has closed, hands those back.
     fn commit<P>(self, parts: P, build: impl FnOnce(P) -> T) -> Result<(), (Error, P)> {
         // Unused, `build` is dropped outside the lock with whatever it owns.
-        let consumers = self
-            .feed
-            .state
-            .with(|state| match state.ring.check_open() {
-                Ok(()) => {
-                    state.ring.push(build(parts));
-                    Ok(state.consumers.take())
-                }
-                Err(error) => Err((error, parts, build)),
-            })
-            .map_err(|(error, parts, _)| (error, parts))?;
+        let pushed = self.feed.state.with(|state| {
+            if let Err(error) = state.ring.check_open() {
+                return Err((error, parts, build));
+            }
+            state.ring.push(build(parts));
+            Ok(state.consumers.take())
+        });
+        let consumers = pushed.map_err(|(error, parts, _)| (error, parts))?;
         core::mem::forget(self);
         consumers.wake();
         Ok(())
@@ -166,11 +141,7 @@ struct Front<'a, T> {
 }
 
 impl<T> Front<'_, T> {
-    fn item(&self) -> &T {
-        self.item.as_ref().expect("taking the item consumes the guard")
-    }
-
-    fn item_mut(&mut self) -> &mut T {
+    fn item(&mut self) -> &mut T {
         self.item.as_mut().expect("taking the item consumes the guard")
     }
 
@@ -205,11 +176,7 @@ impl Drop for CloseGuard {
     }
 }
 
-impl core::fmt::Debug for CloseGuard {
-    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
-        f.debug_struct("CloseGuard").finish_non_exhaustive()
-    }
-}
+opaque_debug!(CloseGuard);
 
 /// The methods that both queues have. Each is a tuple struct over its `Arc<Feed<_>>`.
 macro_rules! queue_methods {
@@ -222,7 +189,11 @@ macro_rules! queue_methods {
             /// The most items and bytes that it holds. The default is 2 items, of any size. A single
             /// item above `bytes` is refused.
             pub fn set_bounds(&self, items: usize, bytes: u64) -> Result<()> {
-                self.0.set_bounds(items, bytes)
+                if items == 0 {
+                    return Err(Error::BadSetting("a queue must hold at least one item".into()));
+                }
+                self.0.change(|state| state.ring.set_bounds(items, bytes));
+                Ok(())
             }
 
             /// Calls `hook` on the consumer's thread whenever taking an item leaves the queue empty.

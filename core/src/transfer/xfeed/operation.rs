@@ -1,12 +1,11 @@
 //! A queue operation, written once as a poll function, in its four forms.
 
 use alloc::boxed::Box;
-use core::fmt;
 use core::pin::Pin;
 use core::task::{Context, Poll, Waker};
 
 use crate::base::error::{Error, Result};
-use crate::base::wait;
+use crate::base::{opaque_debug, wait};
 
 /// With no waker, the function only looks and registers nothing.
 type PollFn<'a, T> = Box<dyn FnMut(Option<&Waker>) -> Poll<Result<T>> + Send + 'a>;
@@ -67,8 +66,4 @@ impl<T> Future for Operation<'_, T> {
     }
 }
 
-impl<T> fmt::Debug for Operation<'_, T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Operation").finish_non_exhaustive()
-    }
-}
+opaque_debug!(Operation<'a, T>);

@@ -48,11 +48,10 @@ impl Outfeed {
     ) -> Operation<'a, ()> {
         let mut has_run_hook = false;
         Operation::new(move |waker| {
-            let front = ready!(self.arrived(&mut has_run_hook, waker))?;
-            to.accept(&front.item().value)?;
-            for (to, from) in to.arrays_mut().zip(front.item().value.arrays()) {
-                copy_on_host(to.bytes_mut(), from.bytes(), ReadBy::Host)?;
-            }
+            let mut front = ready!(self.arrived(&mut has_run_hook, waker))?;
+            to.copy_each(&front.item().value, |to, from| {
+                copy_on_host(to.bytes_mut(), from.bytes(), ReadBy::Host)
+            })?;
             take(front);
             Poll::Ready(Ok(()))
         })
@@ -63,7 +62,7 @@ impl Outfeed {
         has_run_hook: &mut bool,
         waker: Option<&Waker>,
     ) -> Poll<Result<Front<'_, Item>>> {
-        let front = ready!(self.0.front(has_run_hook, waker))?;
+        let mut front = ready!(self.0.front(has_run_hook, waker))?;
         ready!(self.0.stream.shared.poll_fence(&front.item().arrived, waker))?;
         Poll::Ready(Ok(front))
     }

@@ -10,8 +10,8 @@ use core::task::Poll;
 use crate::base::error::{Error, Result};
 
 pub(super) struct Ring<T> {
-    pub most_items: usize,
-    pub most_bytes: u64,
+    most_items: usize,
+    most_bytes: u64,
     items: usize,
     bytes: u64,
     queue: VecDeque<T>,
@@ -31,6 +31,10 @@ impl<T> Ring<T> {
             is_checked_out: false,
             closed: None,
         }
+    }
+
+    pub fn set_bounds(&mut self, items: usize, bytes: u64) {
+        (self.most_items, self.most_bytes) = (items, bytes);
     }
 
     pub fn len(&self) -> usize {
