@@ -23,6 +23,7 @@ pub struct Report {
     peak_requested_bytes: u64,
     peak_reserved_bytes: u64,
     first_pass_ms: f64,
+    first_pass_backend_calls: u64,
     /// Of the median warm pass.
     warm_ns_per_op: Option<f64>,
     warm_mean_ns_per_op: Option<f64>,
@@ -56,6 +57,7 @@ impl Report {
             peak_requested_bytes: replay.runtime.stats().peak_requested,
             peak_reserved_bytes: replay.runtime.device_usage().unwrap_or_default().peak_bytes,
             first_pass_ms: passes.first().map_or(0.0, |pass| pass.time.as_secs_f64() * 1e3),
+            first_pass_backend_calls: passes.first().map_or(0, |pass| pass.backend_calls),
             warm_ns_per_op: times.get(times.len() / 2).copied(),
             warm_mean_ns_per_op: warm.map(|warm| times.iter().sum::<f64>() / warm.len() as f64),
             warm_backend_calls: warm.map(|warm| warm.iter().map(|pass| pass.backend_calls).sum()),

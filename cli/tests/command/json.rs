@@ -23,8 +23,8 @@ fn replay_keeps_its_keys() {
         &report(&replay([HEADER, ROWS].concat(), &["--passes", "1"])),
         REPLAY,
         "device device_name allocator guard poison ops passes threads peak_requested_bytes
-         peak_reserved_bytes first_pass_ms warm_ns_per_op warm_mean_ns_per_op warm_backend_calls
-         verified",
+         peak_reserved_bytes first_pass_ms first_pass_backend_calls warm_ns_per_op
+         warm_mean_ns_per_op warm_backend_calls verified",
     );
 }
 

@@ -34,6 +34,22 @@ fn real_jobs_verify_under_the_limits_that_pytorch_needs() {
 }
 
 #[test]
+fn the_first_pass_counts_its_own_backend_calls() {
+    let calls = |passes| {
+        let report = report(&bundled("resnet50-fixed", &["--passes", passes]));
+        report["first_pass_backend_calls"].as_u64().unwrap()
+    };
+    assert!(calls("1") > 0);
+
+    // This allocator calls the backend at every operation, so later passes would show.
+    let options = ["--allocator", "cuda-malloc", "--passes", "5"];
+    let report = report(&replay([HEADER, ROWS].concat(), &options));
+    let [ops, first, warm] = ["ops", "first_pass_backend_calls", "warm_backend_calls"]
+        .map(|key| report[key].as_u64().unwrap());
+    assert!(ops / 2 <= first && first < warm, "{report}");
+}
+
+#[test]
 fn threads_verify_together() {
     let report =
         report(&bundled("table-queries", &["--verify", "--passes", "2", "--threads", "4"]));
