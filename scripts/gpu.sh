@@ -1,14 +1,19 @@
 #!/usr/bin/env bash
 # Runs every GPU test and benchmark.
 #
-#   scripts/gpu.sh                 all stages: they are listed at the end
-#   scripts/gpu.sh STAGE...        only these stages, in this order
+#   scripts/gpu.sh                      build, and then every stage that needs a GPU
+#   scripts/gpu.sh STAGE...             only these stages, in this order: they are listed at the end
+#   scripts/gpu.sh STAGE -- OPTION...   `allocator`, `alone` and `growing` take their program's options
 #
-# `build` needs Rust and pip, and no GPU. It fills the folder $KIT (default target/gpu-kit), so it can
-# run on another machine. The rest need a GPU with 80 GB to itself, and no Rust. `test` also needs
-# cuBLAS, cc and compute-sanitizer, `allocator` g++, nvcc and PyTorch, `transfers` JAX,
-# and `python` what scripts/python.sh lists.
-# $REPEATS (default 3) is the runs behind each median.
+# The `build` stages need no GPU. They fill the folder $KIT (default target/gpu-kit), so they can run
+# on another machine. `build` makes everything but the peers, with Rust and pip. `build-allocator`
+# makes only what `allocator` and `alone` need, and `build-wheel` what `growing` and `python` need.
+# `build-peers` needs g++ and what benches/peers/build.py lists. Without it, `allocator` builds them.
+#
+# The rest need a GPU with 80 GB to itself, and no Rust. `test` also needs cuBLAS, cc and
+# compute-sanitizer, `allocator` and `growing` g++, nvcc and PyTorch, `transfers` JAX, and `python`
+# what scripts/python.sh lists. `alone` is `allocator` without the peers, and needs nothing.
+# $REPEATS (default 3) is the runs behind each median of `python`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 kit=${KIT:-target/gpu-kit}
@@ -22,15 +27,38 @@ collect() {
         while read -r program; do strip "$program" -o "$folder/$(basename "$program")"; done
 }
 
+card() {
+    nvidia-smi --query-gpu=name,driver_version --format=csv,noheader
+}
+
+build-allocator() {
+    collect allocator bench --no-run -p tightfit --bench allocator
+}
+
+# Prints the folders of the libraries that the peers load.
+peers() {
+    local rmm=()
+    [[ ! -d $kit/rmm ]] || rmm=(--rmm "$kit/rmm")
+    python3 benches/peers/build.py "$kit/peers" "${rmm[@]}"
+}
+
+build-peers() {
+    peers >/dev/null
+}
+
+build-wheel() {
+    scripts/python.sh build
+}
+
 build() {
-    rm -rf "$kit/peers"
+    build-allocator
     collect bin build --release -p tightfit-cli
     collect tests test --no-run -p tightfit-conformance -p tightfit-cli --test suite --bin tightfit
-    collect benches bench --no-run -p tightfit --bench '*'
+    collect benches bench --no-run -p tightfit --bench guards --bench scaling --bench transfers
     collect examples build --release -p tightfit --examples
     [ -d "$kit/rmm" ] || python3 -m pip install --quiet --no-deps --target "$kit/rmm" \
         librmm-cu13==26.10.0 rapids-logger==0.3.0
-    scripts/python.sh build
+    build-wheel
 }
 
 test() {
@@ -65,21 +93,40 @@ verify() {
     done
 }
 
+# A copy of the program in $KIT/baseline is the build whose warm time is to be kept.
+alone() {
+    local baseline=()
+    [[ ! -f $kit/baseline ]] || baseline=(--baseline "$kit/baseline")
+    card
+    "$kit"/allocator/allocator-* "${baseline[@]}" "$@" "${options[@]}"
+}
+
 allocator() {
-    nvidia-smi --query-gpu=name,driver_version --format=csv,noheader
-    python3 benches/compare.py --tightfit "$kit/bin/tightfit" --rmm "$kit/rmm" --repeats "${REPEATS:-3}" \
-        --peers "$kit/peers" traces/*.csv.gz
-    echo && "$kit"/benches/scaling-*
+    local libraries
+    libraries=$(peers)
+    LD_LIBRARY_PATH=$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} alone --peers "$kit/peers"
+}
+
+growing() (
+    scratch=$(mktemp -d)
+    trap 'rm -rf "$scratch"' EXIT
+    python3 -m zipfile --extract "$kit"/python/*.whl "$scratch"
+    card
+    PYTHONPATH=$scratch${PYTHONPATH:+:$PYTHONPATH} python3 python/benches/growing.py "${options[@]}"
+)
+
+scaling() {
+    "$kit"/benches/scaling-*
 }
 
 transfers() {
-    nvidia-smi --query-gpu=name,driver_version --format=csv,noheader
+    card
     "$kit"/benches/transfers-*
     echo && python3 benches/device_put.py
 }
 
 guards() {
-    nvidia-smi --query-gpu=name,driver_version --format=csv,noheader
+    card
     "$kit"/benches/guards-*
 }
 
@@ -87,9 +134,16 @@ python() {
     scripts/python.sh test bench
 }
 
-stages=(build test verify sanitize soak allocator transfers guards python)
-[ $# -gt 0 ] || set -- "${stages[@]}"
-for stage; do
-    [[ " ${stages[*]} " == *" $stage "* ]] || { echo "unknown stage '$stage': use ${stages[*]}" >&2 && exit 2; }
+everything=(build test verify sanitize soak allocator growing scaling transfers guards python)
+known=("${everything[@]}" build-allocator build-peers build-wheel alone)
+stages=()
+while [ $# -gt 0 ] && [ "$1" != -- ]; do
+    [[ " ${known[*]} " == *" $1 "* ]] || { echo "unknown stage '$1': use ${known[*]}" >&2 && exit 2; }
+    stages+=("$1")
+    shift
+done
+options=("${@:2}")
+[ ${#stages[@]} -gt 0 ] || stages=("${everything[@]}")
+for stage in "${stages[@]}"; do
     "$stage"
 done

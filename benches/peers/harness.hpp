@@ -1,94 +1,151 @@
-// Times an allocator on a list of operations exactly as `tightfit replay` times its own: the same
-// operations, one non-blocking stream for each of the trace's, and the same barriers between passes.
+// Makes an allocator a contender of the benchmark in ../allocator. protocol.rs there describes the
+// requests and answers, and this file runs and times them as serve.rs does.
 //
-// usage: PROGRAM PEER THREADS PASSES < OPERATIONS
-// Each line of OPERATIONS is "IS_FREE SLOT STREAM SIZE". Prints one JSON object.
+// A peer is built from a limit, or 0, and gives all its memory back when it is destroyed. It has
+// `allocate`, which throws OutOfMemory, `free`, `trim`, `reserved` and `peak_reserved`.
 #pragma once
 
-#include <cuda_runtime.h>
+#include <cuda_runtime_api.h>
 
 #include <algorithm>
+#include <atomic>
 #include <barrier>
 #include <chrono>
 #include <cstdint>
+#include <cstdio>
 #include <iostream>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
+
+using Clock = std::chrono::steady_clock;
+
+struct OutOfMemory {};
+struct OutOfTime {};
 
 inline void check(int status, const char* call) {
   if (status != 0) throw std::runtime_error(std::string(call) + " returned " + std::to_string(status));
 }
 
-struct Operation {
-  std::size_t size;
-  std::uint32_t slot;
-  std::uint16_t stream;
-  bool is_free;
+struct Plan {
+  std::uint64_t threads, passes, setup, trims, limit, patience_ms, operations;
 };
 
-inline std::vector<Operation> read_operations() {
-  std::ios::sync_with_stdio(false);
-  std::vector<Operation> operations;
-  for (Operation op; std::cin >> op.is_free >> op.slot >> op.stream >> op.size;) operations.push_back(op);
-  if (operations.empty()) throw std::runtime_error("no operations on standard input");
-  return operations;
-}
+struct Operation {
+  std::uint64_t size;
+  std::uint32_t slot;
+  std::uint16_t stream;
+  std::uint16_t is_free;
+};
+static_assert(sizeof(Operation) == 16);
 
-// One thread's streams and live blocks.
-struct Job {
-  std::vector<cudaStream_t> streams;
-  std::vector<void*> blocks;
+// One thread's streams and live blocks, and the times of its passes.
+class Job {
+ public:
+  std::vector<Clock::time_point> starts, ends;
 
-  explicit Job(const std::vector<Operation>& operations) {
+  explicit Job(std::span<const Operation> operations) {
     for (const Operation& op : operations) {
-      blocks.resize(std::max<std::size_t>(blocks.size(), op.slot + 1));
-      while (streams.size() <= op.stream) {
-        check(cudaStreamCreateWithFlags(&streams.emplace_back(), cudaStreamNonBlocking), "cudaStreamCreate");
+      blocks_.resize(std::max<std::size_t>(blocks_.size(), op.slot + 1));
+      while (streams_.size() <= op.stream) {
+        check(cudaStreamCreateWithFlags(&streams_.emplace_back(), cudaStreamNonBlocking), "cudaStreamCreate");
+      }
+    }
+  }
+  Job(Job&&) = default;
+  ~Job() {
+    for (cudaStream_t stream : streams_) cudaStreamDestroy(stream);
+  }
+
+  template <class Peer>
+  void run(Peer& peer, std::span<const Operation> operations, Clock::time_point deadline) {
+    constexpr std::size_t batch = 256;
+    for (std::size_t index = 0; index < operations.size(); ++index) {
+      if (index % batch == 0 && Clock::now() > deadline) throw OutOfTime{};
+      const Operation& op = operations[index];
+      Block& block = blocks_[op.slot];
+      if (op.is_free) {
+        peer.free(std::exchange(block.address, nullptr), op.size, block.stream);
+      } else {
+        block = {peer.allocate(op.size, streams_[op.stream]), op.size, streams_[op.stream]};
       }
     }
   }
 
   template <class Peer>
-  void pass(Peer& peer, const std::vector<Operation>& operations) {
-    for (const Operation& op : operations) {
-      void*& block = blocks[op.slot];
-      if (op.is_free) {
-        peer.free(block, op.size, streams[op.stream]);
-        block = nullptr;
-      } else {
-        block = peer.allocate(op.size, streams[op.stream]);
-      }
+  void free_all(Peer& peer) {
+    for (Block& block : blocks_) {
+      if (block.address) peer.free(std::exchange(block.address, nullptr), block.size, block.stream);
     }
   }
+
+ private:
+  struct Block {
+    void* address;
+    std::size_t size;
+    cudaStream_t stream;
+  };
+  std::vector<cudaStream_t> streams_;
+  std::vector<Block> blocks_;
 };
 
 template <class Peer>
-void measure(Peer& peer, int threads, int passes) {
-  using Clock = std::chrono::steady_clock;
-  const std::vector<Operation> operations = read_operations();
-  std::barrier together(threads);
-  std::vector<double> nanoseconds;
-  std::uint64_t first_pass_reserved = 0;
-  auto work = [&](bool keeps_time) {
+std::string measure(const Plan& plan, std::span<const Operation> operations) {
+  // The streams outlive the peer, which may wait for them.
+  std::vector<Job> jobs;
+  while (jobs.size() < plan.threads) jobs.emplace_back(operations);
+  Peer peer(plan.limit);
+  std::barrier together(plan.threads);
+  std::atomic<const char*> stopped = nullptr;
+  const auto deadline = Clock::now() + std::chrono::milliseconds(plan.patience_ms);
+  auto work = [&](Job& job) {
     check(cudaFree(nullptr), "cudaFree");  // Binds the context to this thread.
-    Job job(operations);
-    for (int pass = 0; pass < passes; ++pass) {
+    // Pass 0 is the set-up.
+    for (std::uint64_t pass = 0; pass <= plan.passes && !stopped; ++pass) {
       together.arrive_and_wait();
       const auto start = Clock::now();
-      job.pass(peer, operations);
+      try {
+        job.run(peer, pass == 0 ? operations.first(plan.setup) : operations.subspan(plan.setup), deadline);
+        if (pass > 0 && plan.trims) peer.trim();
+      } catch (const OutOfMemory&) {
+        stopped = "out of memory";
+      } catch (const OutOfTime&) {
+        stopped = "out of time";
+      }
+      job.ends.push_back(Clock::now());
+      job.starts.push_back(start);
       together.arrive_and_wait();
-      if (keeps_time) nanoseconds.push_back(std::chrono::duration<double, std::nano>(Clock::now() - start).count());
-      if (keeps_time && pass == 0) first_pass_reserved = peer.peak_reserved();
     }
   };
-  std::vector<std::jthread> others;
-  for (int thread = 1; thread < threads; ++thread) others.emplace_back(work, false);
-  work(true);
+  {
+    std::vector<std::jthread> others;
+    for (Job& job : std::span(jobs).subspan(1)) others.emplace_back(work, std::ref(job));
+    work(jobs[0]);
+  }
 
-  std::sort(nanoseconds.begin() + 1, nanoseconds.end());
-  const double warm = nanoseconds.at(1 + (passes - 1) / 2) / static_cast<double>(operations.size() * threads);
-  std::cout << "{\"peak_reserved_bytes\": " << peer.peak_reserved() << ", \"first_pass_ms\": " << nanoseconds[0] / 1e6
-            << ", \"first_pass_reserved_bytes\": " << first_pass_reserved << ", \"warm_ns_per_op\": " << warm << "}\n";
+  std::string answer = std::to_string(peer.peak_reserved()) + " " + std::to_string(peer.reserved()) + " 0";
+  for (Job& job : jobs) job.free_all(peer);
+  if (stopped) return stopped.load();
+  for (std::uint64_t pass = 1; pass <= plan.passes; ++pass) {
+    auto start = Clock::time_point::max(), end = Clock::time_point::min();
+    for (const Job& job : jobs) start = std::min(start, job.starts[pass]), end = std::max(end, job.ends[pass]);
+    answer += " " + std::to_string(std::chrono::nanoseconds(end - start).count());
+  }
+  return answer;
+}
+
+template <class Peer>
+void serve() {
+  check(cudaFree(nullptr), "cudaFree");
+  std::cout << "ready" << std::endl;
+  for (Plan plan; std::fread(&plan, sizeof plan, 1, stdin) == 1;) {
+    std::vector<Operation> operations(plan.operations);
+    if (std::fread(operations.data(), sizeof(Operation), operations.size(), stdin) != operations.size()) {
+      throw std::runtime_error("the request is cut off");
+    }
+    std::cout << measure<Peer>(plan, operations) << std::endl;
+  }
 }

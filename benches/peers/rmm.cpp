@@ -1,5 +1,5 @@
-// RMM's two suballocators. PEER is `pool`, which grows from nothing, or `arena`, which takes its
-// memory up front and so has no peak to report.
+// RMM's two suballocators. `rmm pool` grows from nothing. `rmm arena` takes half of the free memory
+// up front, which is then its peak. Neither takes a limit or trims.
 #include <rmm/mr/arena_memory_resource.hpp>
 #include <rmm/mr/cuda_memory_resource.hpp>
 #include <rmm/mr/pool_memory_resource.hpp>
@@ -7,31 +7,43 @@
 #include "harness.hpp"
 
 template <class Resource>
-struct Rmm {
-  static constexpr std::size_t alignment = 256;
-  Resource resource;
+class Rmm {
+ public:
+  explicit Rmm(std::uint64_t) : initial_(initial_size()), resource_(rmm::mr::cuda_memory_resource{}, initial_) {}
 
-  explicit Rmm(std::size_t initial) : resource(rmm::mr::cuda_memory_resource{}, initial) {}
   void* allocate(std::size_t size, cudaStream_t stream) {
-    return resource.allocate(cuda::stream_ref{stream}, size, alignment);
+    try {
+      return resource_.allocate(cuda::stream_ref{stream}, size, alignment);
+    } catch (const rmm::out_of_memory&) {
+      throw OutOfMemory{};
+    }
   }
   void free(void* block, std::size_t size, cudaStream_t stream) {
-    resource.deallocate(cuda::stream_ref{stream}, block, size, alignment);
+    resource_.deallocate(cuda::stream_ref{stream}, block, size, alignment);
   }
-  std::uint64_t peak_reserved() {
-    if constexpr (requires { resource.pool_size(); }) return resource.pool_size();
-    return 0;
+  void trim() {}
+  std::uint64_t reserved() {
+    if constexpr (grows) return resource_.pool_size();
+    return initial_;
   }
+  std::uint64_t peak_reserved() { return reserved(); }
+
+ private:
+  static constexpr std::size_t alignment = 256;
+  static constexpr bool grows = requires(Resource resource) { resource.pool_size(); };
+
+  static std::size_t initial_size() {
+    std::size_t available, capacity;
+    check(cudaMemGetInfo(&available, &capacity), "cudaMemGetInfo");
+    return grows ? 0 : available / 2 >> 30 << 30;
+  }
+
+  std::size_t initial_;
+  Resource resource_;
 };
 
-int main(int count, char** values) {
-  const std::vector<std::string> arguments(values + 1, values + count);
-  std::size_t available, capacity;
-  check(cudaMemGetInfo(&available, &capacity), "cudaMemGetInfo");
-  auto run = [&](auto&& peer) { measure(peer, std::stoi(arguments.at(1)), std::stoi(arguments.at(2))); };
-  if (arguments.at(0) == "pool") {
-    run(Rmm<rmm::mr::pool_memory_resource>(0));
-  } else {
-    run(Rmm<rmm::mr::arena_memory_resource>(available / 2 >> 30 << 30));
-  }
+int main(int count, char** arguments) {
+  using namespace rmm::mr;
+  count > 1 && arguments[1] == std::string("arena") ? serve<Rmm<arena_memory_resource>>()
+                                                    : serve<Rmm<pool_memory_resource>>();
 }
