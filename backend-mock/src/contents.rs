@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use crate::accesses::Accesses;
 use crate::clock::{Clock, Operation};
 
 /// Fresh memory is not zero, so that a missing initialization shows.
@@ -54,7 +55,7 @@ struct Run {
     data: Data,
     write: Option<Operation>,
     /// Since the write.
-    reads: Vec<Operation>,
+    reads: Accesses,
 }
 
 /// An earlier access that the current one is not ordered after.
@@ -66,9 +67,12 @@ pub(crate) struct Conflict {
 
 impl Run {
     fn conflict(&self, offset: u64, clock: &Clock, writing: bool) -> Option<Conflict> {
-        let reads = self.reads.iter().filter(|_| writing).map(|read| ("reads", read));
-        let mut earlier = self.write.iter().map(|write| ("writes", write)).chain(reads);
-        let (verb, other) = earlier.find(|(_, other)| !clock.follows(other))?;
+        let write = self.write.as_ref().filter(|write| !clock.follows(write.epoch));
+        let (verb, other) = match write {
+            Some(write) => ("writes", write),
+            None if writing => ("reads", self.reads.unordered(clock)?),
+            None => return None,
+        };
         Some(Conflict { offset, verb, other: other.clone() })
     }
 }
@@ -78,7 +82,8 @@ pub(crate) struct Contents(BTreeMap<u64, Run>);
 
 impl Contents {
     pub fn new(size: u64) -> Self {
-        let run = Run { end: size, data: Data::Pattern(FRESH), write: None, reads: Vec::new() };
+        let run =
+            Run { end: size, data: Data::Pattern(FRESH), write: None, reads: Accesses::default() };
         Self(BTreeMap::from([(0, run)]))
     }
 
@@ -103,7 +108,7 @@ impl Contents {
         let mut conflict = None;
         for (&start, run) in self.0.range_mut(range) {
             conflict = conflict.or_else(|| run.conflict(start, by.1, false));
-            by.0.add_to(&mut run.reads);
+            run.reads.record(by.0);
             into.push((run.end - start, run.data.clone()));
         }
         conflict
@@ -122,7 +127,8 @@ impl Contents {
             conflict = conflict.or_else(|| run.conflict(start, by.1, true));
             self.0.remove(&start);
         }
-        let run = Run { end: range.end, data, write: Some(by.0.clone()), reads: Vec::new() };
+        let run =
+            Run { end: range.end, data, write: Some(by.0.clone()), reads: Accesses::default() };
         self.0.insert(range.start, run);
         conflict
     }

@@ -1,7 +1,6 @@
 //! The device, its builder, and the controls that a test has over it.
 
 use std::any::Any;
-use std::collections::BTreeMap;
 use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -13,9 +12,10 @@ use tightfit_core::backend::{
 };
 use tightfit_core::{DeviceErrorKind, gib, mib};
 
-use crate::clock::Clock;
-use crate::machine::{Machine, Shared, Violation};
-use crate::schedule::Schedule;
+use crate::driver::Driver;
+use crate::error::Violation;
+use crate::machine::Machine;
+use crate::pool::Pool;
 use crate::space::{Geometry, MIN_ALIGNMENT, Space};
 use crate::stream::Stream;
 
@@ -110,25 +110,16 @@ impl Builder {
             address_capacity: self.address_capacity,
             region_alignment: if self.pack_regions { MIN_ALIGNMENT } else { self.granularity },
         };
-        let machine = Machine {
-            space: Space::new(serial, geometry),
-            schedule: Schedule::new(self.seed),
-            host: Clock::default(),
-            detect_races: self.detect_races,
-            faults: BTreeMap::new(),
-            lost: None,
-            violation: None,
-            trash: Vec::new(),
-        };
+        let machine = Machine::new(Space::new(serial, geometry), self.seed, self.detect_races);
         let process = std::process::id();
-        Device { shared: Arc::new(Shared::new(machine)), settings: self, process }
+        Device { driver: Arc::new(Driver::new(machine)), settings: self, process }
     }
 }
 
 /// A simulated GPU. Clones are the same device, so keep one to control it while a runtime uses it.
 #[derive(Clone)]
 pub struct Device {
-    shared: Arc<Shared>,
+    driver: Arc<Driver>,
     settings: Builder,
     process: u32,
 }
@@ -159,35 +150,35 @@ impl Device {
 
     /// Creates a stream, as a program would through its own driver bindings.
     pub fn stream(&self) -> Stream {
-        Stream::new(&self.shared, self.shared.control(|machine| machine.schedule.open()), 0)
+        Stream::new(&self.driver, self.driver.control(Machine::create_stream), 0)
     }
 
     /// Runs all work that is not held, and returns the first misuse so far. End every test with it.
     pub fn check(&self) -> Result<(), Violation> {
-        self.shared.control(|machine| {
+        self.driver.control(|machine| {
             while machine.step_any() {}
-            machine.violation.clone().map_or(Ok(()), Err)
+            machine.first_violation()
         })
     }
 
     /// Lets `skip` more calls pass, and fails the next with `kind`. A loss is permanent.
     pub fn inject(&self, skip: u64, kind: DeviceErrorKind) {
-        self.shared.control(|m| m.faults.insert(m.space.usage.calls.saturating_add(skip), kind));
+        self.driver.control(|m| m.faults.insert(m.space.usage.calls.saturating_add(skip), kind));
     }
 
     /// Cancels the injected faults that have not happened yet, and returns how many there were.
     pub fn cancel_faults(&self) -> usize {
-        self.shared.control(|machine| std::mem::take(&mut machine.faults).len())
+        self.driver.control(|machine| std::mem::take(&mut machine.faults).len())
     }
 
     /// Loses the device now. Every waiter wakes, and every call fails.
     pub fn lose(&self) {
-        self.shared.control(|machine| machine.lose("lost on purpose".into()));
+        self.driver.control(|machine| machine.lose("lost on purpose".into()));
     }
 
     /// Calls and bytes so far. The controls, such as this one, do not count as calls.
     pub fn usage(&self) -> Usage {
-        self.shared.control(|machine| machine.space.usage)
+        self.driver.control(|machine| machine.space.usage)
     }
 }
 
@@ -213,21 +204,21 @@ unsafe impl DeviceMemory for Device {
     }
 
     fn allocate(&self, size: u64) -> DeviceResult<u64> {
-        self.shared.call("allocate", |machine| machine.space.allocate(size))
+        self.driver.call("allocate", |machine| machine.space.allocate(size))
     }
 
     unsafe fn release(&self, addr: u64, size: u64) -> DeviceResult<()> {
-        self.shared.call("release", |machine| machine.space.release(addr, size, &machine.host))
+        self.driver.call("release", |machine| machine.space.release(addr, size, &machine.host))
     }
 
     unsafe fn read(&self, addr: u64, into: &mut [u8]) -> DeviceResult<()> {
-        self.shared.call("read", |m| {
+        self.driver.call("read", |m| {
             Ok(m.execute_on_host("read", |memory| memory.read_into(addr, into)))
         })?
     }
 
     unsafe fn write(&self, addr: u64, from: &[u8]) -> DeviceResult<()> {
-        self.shared
+        self.driver
             .call("write", |m| Ok(m.execute_on_host("write", |memory| memory.write(addr, from))))?
     }
 
@@ -259,44 +250,44 @@ unsafe impl DeviceMemory for Device {
 // SAFETY: ranges come from the same addresses as regions, and every mapping reaches its page.
 unsafe impl VirtualMemory for Device {
     fn reserve(&self, size: u64) -> DeviceResult<u64> {
-        self.shared.call("reserve", |machine| machine.space.reserve(size))
+        self.driver.call("reserve", |machine| machine.space.reserve(size))
     }
 
     unsafe fn unreserve(&self, addr: u64, size: u64) -> DeviceResult<()> {
-        self.shared.call("unreserve", |machine| machine.space.unreserve(addr, size))
+        self.driver.call("unreserve", |machine| machine.space.unreserve(addr, size))
     }
 
     fn create_page(&self, size: u64) -> DeviceResult<u64> {
-        self.shared.call("create_page", |machine| machine.space.create_page(size))
+        self.driver.call("create_page", |machine| machine.space.create_page(size))
     }
 
     unsafe fn release_page(&self, page: u64, size: u64) -> DeviceResult<()> {
-        self.shared.call("release_page", |machine| machine.space.release_page(page, size))
+        self.driver.call("release_page", |machine| machine.space.release_page(page, size))
     }
 
     unsafe fn map(&self, addr: u64, size: u64, page: u64) -> DeviceResult<()> {
-        self.shared.call("map", |machine| machine.space.map(addr, size, page))
+        self.driver.call("map", |machine| machine.space.map(addr, size, page))
     }
 
     unsafe fn unmap(&self, addr: u64, size: u64) -> DeviceResult<()> {
-        self.shared.call("unmap", |machine| machine.space.unmap(addr, size, &machine.host))
+        self.driver.call("unmap", |machine| machine.space.unmap(addr, size, &machine.host))
     }
 }
 
 impl DriverPools for Device {
     fn create_pool(&self, limit: Option<u64>) -> DeviceResult<Box<dyn DriverPool>> {
-        Ok(Box::new(crate::pool::Pool::create(&self.shared, limit)?))
+        Ok(Box::new(Pool::create(&self.driver, limit)?))
     }
 }
 
 // SAFETY: pinning is only written down.
 unsafe impl PinnedMemory for Device {
     unsafe fn pin(&self, start: NonNull<u8>, len: usize) -> DeviceResult<u64> {
-        self.shared.call("pin", |machine| machine.space.pin(start.addr().get(), len))
+        self.driver.call("pin", |machine| machine.space.pin(start.addr().get(), len))
     }
 
     unsafe fn unpin(&self, start: NonNull<u8>, len: usize) -> DeviceResult<()> {
-        self.shared.call("unpin", |machine| machine.space.unpin(start.addr().get(), len))
+        self.driver.call("unpin", |machine| machine.space.unpin(start.addr().get(), len))
     }
 }
 
@@ -307,11 +298,11 @@ unsafe impl Streams for Device {
     }
 
     fn create_with_priority(&self, priority: i32) -> DeviceResult<Arc<dyn DeviceStream>> {
-        let opened = self.shared.call("create_stream", |machine| Ok(machine.schedule.open()))?;
-        Ok(Arc::new(Stream::new(&self.shared, opened, priority)))
+        let id = self.driver.call("create_stream", |machine| Ok(machine.create_stream()))?;
+        Ok(Arc::new(Stream::new(&self.driver, id, priority)))
     }
 
     fn owns(&self, stream: &dyn DeviceStream) -> bool {
-        (stream as &dyn Any).downcast_ref::<Stream>().is_some_and(|own| own.is_on(&self.shared))
+        (stream as &dyn Any).downcast_ref::<Stream>().is_some_and(|own| own.is_on(&self.driver))
     }
 }

@@ -10,7 +10,7 @@ const WATCHED: usize = 4096;
 
 /// Host memory that a copy will use later. It remembers how that looked when the copy was queued, to
 /// catch a program or a pool that touches it in between.
-pub(crate) struct Lent {
+pub(crate) struct HostBuffer {
     start: usize,
     len: usize,
     fingerprint: u64,
@@ -18,18 +18,18 @@ pub(crate) struct Lent {
     region: Mutex<Option<Arc<()>>>,
 }
 
-impl Lent {
+impl HostBuffer {
     /// # Safety
     ///
     /// The span stays valid, and nothing else uses it, for as long as the result may be used.
     pub unsafe fn new(span: HostSpan, region: Option<Arc<()>>) -> Self {
         let start = span.start.as_ptr().expose_provenance();
-        let mut lent = Self { start, len: span.len, fingerprint: 0, region: Mutex::new(region) };
-        lent.fingerprint = lent.look();
-        lent
+        let mut buffer = Self { start, len: span.len, fingerprint: 0, region: Mutex::new(region) };
+        buffer.fingerprint = buffer.hash_ends();
+        buffer
     }
 
-    fn look(&self) -> u64 {
+    fn hash_ends(&self) -> u64 {
         let (bytes, mut hasher) = (self.bytes(), DefaultHasher::new());
         hasher.write(&bytes[..self.len.min(WATCHED)]);
         hasher.write(&bytes[self.len.saturating_sub(WATCHED)..]);
@@ -39,7 +39,7 @@ impl Lent {
     /// Starts the copy. Returns whether the memory is as it was.
     pub fn begin(&self) -> bool {
         drop(self.region.lock().map(|mut region| region.take()));
-        self.look() == self.fingerprint
+        self.hash_ends() == self.fingerprint
     }
 
     pub fn bytes(&self) -> &[u8] {

@@ -18,6 +18,8 @@ pub struct Memory<'a> {
     pub(crate) space: &'a mut Space,
     pub(crate) operation: &'a Operation,
     pub(crate) clock: &'a Clock,
+    /// The device's count of calls at the first moment when a real one could have run it.
+    pub(crate) earliest_start: u64,
     pub(crate) detect_races: bool,
     /// The first thing that went wrong.
     pub(crate) fault: Option<String>,
@@ -114,7 +116,15 @@ impl Memory<'_> {
                 });
                 return;
             }
-            operation.add_to(&mut mapping.users);
+            if self.detect_races && mapping.mapped_at > self.earliest_start {
+                self.fault.get_or_insert_with(|| {
+                    format!(
+                        "{operation} {verb} {at:#x}, which was mapped only after the operation was \
+                         queued: map it first, and do not release it while work may use it"
+                    )
+                });
+            }
+            mapping.accesses.record(operation);
             let page = self.space.pages.get_mut(&mapping.page).expect("a mapped page exists");
             let conflict = access(&mut page.contents, at - start..at - start + len, done);
             if let Some(Conflict { offset, verb: other_verb, other }) =

@@ -30,18 +30,23 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod accesses;
+mod capture;
 mod clock;
 mod contents;
 mod device;
+mod driver;
+mod error;
 mod host;
 mod kernel;
 mod machine;
+mod mem_pool;
 mod pool;
 mod schedule;
 mod space;
 mod stream;
 
 pub use device::{Builder, Device};
+pub use error::Violation;
 pub use kernel::Memory;
-pub use machine::Violation;
 pub use stream::{Graph, Hold, Stream};

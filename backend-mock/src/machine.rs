@@ -1,53 +1,74 @@
-//! The state behind a device and all its handles, and the one door through which calls reach it.
+//! The state behind a device and all its handles, and the running of its work.
 //!
-//! Every call of the driver is counted there, and may be failed. The first misuse and the first loss
-//! are kept for good, and no value of the user's is dropped under the lock.
+//! The first misuse and the first loss are kept for good, and nothing runs once the device is lost.
 
 use std::any::Any;
-use std::collections::BTreeMap;
-use std::fmt;
-use std::sync::PoisonError;
-#[cfg(not(loom))]
-use std::sync::{Condvar, Mutex, MutexGuard};
+use std::collections::{BTreeMap, BTreeSet};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
-// So that a model may switch threads around every backend call.
-#[cfg(loom)]
-use loom::sync::{Condvar, Mutex, MutexGuard};
 use tightfit_core::backend::{DeviceResult, lock_is_held};
 use tightfit_core::{DeviceError, DeviceErrorKind};
 
-use crate::clock::{Clock, HOST, Operation};
+use crate::capture::{Captures, GraphExec};
+use crate::clock::{Clock, Epoch, HOST, Operation};
+use crate::error::{CallError, CallResult, Violation};
 use crate::kernel::Memory;
-use crate::schedule::Schedule;
-use crate::space::{Outcome, Refusal, Space};
+use crate::mem_pool::MemPool;
+use crate::schedule::{Schedule, Task, Work};
+use crate::space::Space;
 
-/// A misuse of the device: a race, a stray access, or a call that CUDA would reject.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Violation(String);
-
-impl fmt::Display for Violation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
+/// A stream's queue, and the two numbers that it goes by.
+#[derive(Clone, Copy)]
+pub(crate) struct StreamId {
+    pub queue: usize,
+    /// Unique among the live streams. Drivers reuse the handles of destroyed ones, and so does this.
+    pub handle: u64,
+    /// Unique for good.
+    pub number: u64,
 }
-
-impl std::error::Error for Violation {}
 
 pub(crate) struct Machine {
     pub space: Space,
     pub schedule: Schedule,
+    pub captures: Captures,
+    pub pools: Vec<MemPool>,
     /// What the host has seen complete. All host threads count as one.
     pub host: Clock,
-    pub detect_races: bool,
     /// Failures to inject, by the number of the call.
     pub faults: BTreeMap<u64, DeviceErrorKind>,
-    pub lost: Option<DeviceError>,
-    pub violation: Option<Violation>,
     /// Users' values that are dropped after unlocking, as their destructors may call the device.
-    pub trash: Vec<Box<dyn Any + Send>>,
+    pub deferred_drops: Vec<Box<dyn Any + Send>>,
+    graphs: BTreeMap<u64, GraphExec>,
+    handles_created: u64,
+    free_handles: BTreeSet<u64>,
+    /// The count of calls when a hold last ended. Any work may have been stalled until then.
+    held_until: u64,
+    detect_races: bool,
+    lost: Option<DeviceError>,
+    violation: Option<Violation>,
 }
 
+/// Calls and their failures.
 impl Machine {
+    pub fn new(space: Space, seed: u64, detect_races: bool) -> Self {
+        Self {
+            space,
+            schedule: Schedule::new(seed),
+            captures: Captures::default(),
+            pools: Vec::new(),
+            host: Clock::default(),
+            faults: BTreeMap::new(),
+            deferred_drops: Vec::new(),
+            graphs: BTreeMap::new(),
+            handles_created: 0,
+            free_handles: BTreeSet::new(),
+            held_until: 0,
+            detect_races,
+            lost: None,
+            violation: None,
+        }
+    }
+
     pub fn lose(&mut self, why: String) {
         self.lost.get_or_insert(DeviceError::new(DeviceErrorKind::Lost, why));
     }
@@ -56,55 +77,15 @@ impl Machine {
         self.lost.clone().map_or(Ok(()), Err)
     }
 
-    /// Notes a refusal of the call `name`, and returns the error for it.
-    pub fn refuse(&mut self, name: &str, refusal: Refusal) -> DeviceError {
-        let (kind, why) = match refusal {
-            Refusal::Full(why) => (DeviceErrorKind::OutOfMemory, why),
-            Refusal::Misuse(why) => (DeviceErrorKind::Failed, why),
-            Refusal::Hazard(why) => (DeviceErrorKind::Lost, why),
-        };
-        let message = format!("{name}: {why}");
-        if kind != DeviceErrorKind::OutOfMemory {
-            self.violation.get_or_insert(Violation(message.clone()));
-        }
-        if kind == DeviceErrorKind::Lost {
-            self.lose(message.clone());
-        }
-        DeviceError::new(kind, message)
-    }
-
-    /// Runs one operation against memory.
-    pub fn execute(
-        &mut self,
-        operation: &Operation,
-        clock: &Clock,
-        body: impl FnOnce(&mut Memory<'_>),
-    ) {
-        let (space, detect_races) = (&mut self.space, self.detect_races);
-        let mut memory = Memory { space, operation, clock, detect_races, fault: None };
-        body(&mut memory);
-        if let Some(fault) = memory.fault {
-            self.violation.get_or_insert(Violation(fault.clone()));
-            self.lose(fault);
-        }
-    }
-
-    pub fn execute_on_host(
-        &mut self,
-        name: &str,
-        body: impl FnOnce(&mut Memory<'_>),
-    ) -> DeviceResult<()> {
-        self.host.tick(HOST);
-        let operation = Operation { name: name.into(), queue: HOST, number: self.host.get(HOST) };
-        self.execute(&operation, &self.host.clone(), body);
-        self.check_alive()
+    pub fn first_violation(&self) -> Result<(), Violation> {
+        self.violation.clone().map_or(Ok(()), Err)
     }
 
     /// Counts a call, and fails it if the device is lost or a fault is due.
-    fn admit(&mut self, name: &str) -> DeviceResult<()> {
+    pub fn begin_call(&mut self, name: &str) -> DeviceResult<()> {
         if lock_is_held() {
             let why = "called under one of the runtime's locks, which is a bug in tightfit";
-            return Err(self.refuse(name, Refusal::Misuse(why.into())));
+            return Err(self.fail(name, CallError::Invalid(why.into())));
         }
         let fault = self.faults.remove(&self.space.usage.calls);
         self.space.usage.calls += 1;
@@ -116,66 +97,188 @@ impl Machine {
         }
         Err(DeviceError::new(kind, message))
     }
-}
 
-pub(crate) struct Shared {
-    machine: Mutex<Machine>,
-    /// Signalled when a hold ends, work runs or the device is lost.
-    changed: Condvar,
-}
-
-impl Shared {
-    pub fn new(machine: Machine) -> Self {
-        Self { machine: Mutex::new(machine), changed: Condvar::new() }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Machine> {
-        // A kernel's failed assertion must not take the test's destructors down with it.
-        self.machine.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn leave(&self, mut machine: MutexGuard<'_, Machine>) {
-        let trash = std::mem::take(&mut machine.trash);
-        let has_sleepers = machine.schedule.sleepers > 0;
-        drop(machine);
-        if has_sleepers {
-            self.changed.notify_all();
-        }
-        drop(trash);
-    }
-
-    /// For the test's own controls, which are not calls of the driver.
-    pub fn control<T>(&self, action: impl FnOnce(&mut Machine) -> T) -> T {
-        let mut machine = self.lock();
-        let result = action(&mut machine);
-        self.leave(machine);
-        result
-    }
-
-    /// A call of the driver.
-    pub fn call<T>(
-        &self,
-        name: &str,
-        action: impl FnOnce(&mut Machine) -> Outcome<T>,
-    ) -> DeviceResult<T> {
-        self.control(|machine| {
-            machine.admit(name)?;
-            action(machine).map_err(|refusal| machine.refuse(name, refusal))
-        })
-    }
-
-    /// Runs work until all that `point` follows is done. Sleeps while a hold is in the way.
-    pub fn run_until(&self, point: &Clock, queue: usize) -> DeviceResult<()> {
-        let mut machine = self.lock();
-        while machine.lost.is_none() && !machine.observe(point, queue) {
-            if !machine.step_any() {
-                machine.schedule.sleepers += 1;
-                machine = self.changed.wait(machine).unwrap_or_else(PoisonError::into_inner);
-                machine.schedule.sleepers -= 1;
+    /// Notes that the call `name` has failed, and returns the error for it.
+    pub fn fail(&mut self, name: &str, error: CallError) -> DeviceError {
+        let message = format!("{name}: {}", error.reason());
+        let kind = match error {
+            CallError::OutOfMemory(_) => DeviceErrorKind::OutOfMemory,
+            CallError::Invalid(_) => {
+                self.violation.get_or_insert(Violation(message.clone()));
+                DeviceErrorKind::Failed
             }
+            CallError::Hazard(_) => {
+                self.fault(message.clone());
+                DeviceErrorKind::Lost
+            }
+        };
+        DeviceError::new(kind, message)
+    }
+
+    /// A misuse that loses the device.
+    fn fault(&mut self, why: String) {
+        self.violation.get_or_insert(Violation(why.clone()));
+        self.lose(why);
+    }
+}
+
+/// Streams, and the queueing of work.
+impl Machine {
+    pub fn create_stream(&mut self) -> StreamId {
+        let handle = self.free_handles.pop_first().unwrap_or_else(|| {
+            self.handles_created += 1;
+            self.handles_created
+        });
+        let queue = self.schedule.open(&self.host);
+        StreamId { queue, handle, number: self.schedule.stream_number(queue) }
+    }
+
+    pub fn destroy_stream(&mut self, StreamId { queue, handle, .. }: StreamId) {
+        self.free_handles.insert(handle);
+        // The queue's next stream must not find itself in a capture.
+        if self.captures.id_on(queue).is_none() {
+            self.schedule.close(queue);
         }
-        let result = machine.check_alive();
-        self.leave(machine);
-        result
+    }
+
+    pub fn enqueue(&mut self, queue: usize, work: Work) {
+        match self.captures.on(queue) {
+            Some(capture) => capture.work.push(work),
+            None => self.schedule.push(queue, work, &[&self.host], self.space.usage.calls),
+        }
+    }
+
+    /// Makes a queue that is not capturing wait for the operation `epoch`, whose clock is `clock`.
+    pub fn enqueue_wait(&mut self, queue: usize, epoch: Epoch, clock: &Clock) {
+        self.schedule.push(queue, Work::Wait(epoch), &[&self.host, clock], self.space.usage.calls);
+    }
+
+    pub fn release_hold(&mut self, id: u64) {
+        self.held_until = self.space.usage.calls;
+        self.schedule.release_hold(id);
+    }
+
+    /// Whether the operation `epoch`, whose clock is `clock`, has run. If so, the host now knows it.
+    pub fn observe(&mut self, epoch: Epoch, clock: &Clock) -> bool {
+        let has_run = self.schedule.has_run(epoch);
+        if has_run && !self.host.follows(epoch) {
+            self.host.advance(HOST, [clock]);
+        }
+        has_run
+    }
+}
+
+/// Graphs.
+impl Machine {
+    /// Returns the id of the graph.
+    pub fn end_capture(&mut self, queue: usize) -> CallResult<u64> {
+        if let Some(origin) = self.captures.on(queue).map(|capture| capture.origin())
+            && origin != queue
+        {
+            let [own, origin] = [queue, origin].map(|queue| self.schedule.stream_number(queue));
+            let why = format!("stream {own} only joined the capture: end it on stream {origin}");
+            return Err(CallError::Invalid(why));
+        }
+        let not_capturing = || CallError::Invalid("the stream is not capturing".into());
+        let (id, capture) = self.captures.end(queue).ok_or_else(not_capturing)?;
+        if capture.is_invalidated {
+            self.deferred_drops.push(Box::new(capture));
+            return Err(CallError::Invalid("an earlier error spoiled the capture".into()));
+        }
+        self.graphs.insert(id, GraphExec { capture, references: 1, last_launch: Clock::default() });
+        Ok(id)
+    }
+
+    pub fn launch_graph(&mut self, queue: usize, id: u64) {
+        let Some(graph) = self.graphs.get_mut(&id) else { return };
+        graph.references += 1;
+        for work in graph.capture.work.clone().into_iter().chain([Work::GraphEnd(id)]) {
+            self.enqueue(queue, work);
+        }
+    }
+
+    /// Ends the launch with this clock, or else the handle. After the last of them, the dropping of
+    /// the graph's tokens tells the host that its launches are done.
+    pub fn release_graph(&mut self, id: u64, launch: Option<Clock>) {
+        let Some(graph) = self.graphs.get_mut(&id) else { return };
+        graph.references -= 1;
+        if let Some(clock) = launch {
+            graph.last_launch = clock;
+        }
+        if graph.references == 0 {
+            self.host.advance(HOST, [&graph.last_launch]);
+            self.deferred_drops.push(Box::new(self.graphs.remove(&id)));
+        }
+    }
+}
+
+/// The running of work.
+impl Machine {
+    /// Runs the queue's next operation, if it can run.
+    pub fn step(&mut self, queue: usize) -> bool {
+        let task = self.lost.is_none().then(|| self.schedule.pop(queue)).flatten();
+        let Some(Task { work, clock, queued_at }) = task else { return false };
+        match work {
+            Work::Kernel(name, kernel) => {
+                let operation = self.schedule.current(queue, name);
+                // A kernel runs on whichever thread asked, so its panic is a fault of the device.
+                self.execute(&operation, &clock, queued_at.max(self.held_until), |memory| {
+                    if let Err(panic) = catch_unwind(AssertUnwindSafe(|| kernel(memory))) {
+                        let text = panic.downcast_ref::<String>().map(String::as_str);
+                        let why = text.or(panic.downcast_ref().copied()).unwrap_or("no message");
+                        memory.fault.get_or_insert_with(|| format!("{operation} panicked: {why}"));
+                    }
+                });
+                self.deferred_drops.push(Box::new(kernel));
+            }
+            Work::PoolFree { pool, addr, size } => {
+                let pool = &mut self.pools[pool];
+                if let Err(error) = pool.finish_free(&mut self.space, (addr, size), queue, &clock) {
+                    let operation = self.schedule.current(queue, "pool_free".into());
+                    self.fault(format!("{operation}: {}", error.reason()));
+                }
+            }
+            Work::GraphEnd(id) => self.release_graph(id, Some(clock)),
+            Work::Wait(_) | Work::Hold(_) => {}
+        }
+        true
+    }
+
+    /// Runs one operation of the seed's choice, if any can run.
+    pub fn step_any(&mut self) -> bool {
+        self.schedule.choose_queue().is_some_and(|queue| self.step(queue))
+    }
+
+    /// What happens while the host glances at an event.
+    pub fn step_some(&mut self) {
+        (0..self.schedule.choose_burst()).all(|_| self.step_any());
+    }
+
+    pub fn execute_on_host(
+        &mut self,
+        name: &str,
+        body: impl FnOnce(&mut Memory<'_>),
+    ) -> DeviceResult<()> {
+        self.host.advance(HOST, []);
+        let epoch = self.host.latest(HOST);
+        let operation = Operation { name: name.into(), epoch, stream: 0, number: epoch.count };
+        self.execute(&operation, &self.host.clone(), self.space.usage.calls, body);
+        self.check_alive()
+    }
+
+    fn execute(
+        &mut self,
+        operation: &Operation,
+        clock: &Clock,
+        earliest_start: u64,
+        body: impl FnOnce(&mut Memory<'_>),
+    ) {
+        let (space, detect_races) = (&mut self.space, self.detect_races);
+        let mut memory =
+            Memory { space, operation, clock, earliest_start, detect_races, fault: None };
+        body(&mut memory);
+        if let Some(why) = memory.fault {
+            self.fault(why);
+        }
     }
 }

@@ -1,68 +1,72 @@
-//! The queues of work, the order in which they run, and captures.
+//! The queues of work, and which of them can run.
 //!
 //! An operation gets its clock when it is queued, so the order that the seed chooses changes what
-//! memory holds but not which operations race. Nothing runs once the device is lost.
+//! memory holds but not which operations race.
+//!
+//! A queue with work is listed in exactly one place: as ready, as waiting for an operation, or as
+//! held. So nothing ever searches the queues.
+//!
+//! Once the host has seen a destroyed stream finish, all later work follows it anyway. A new stream
+//! then takes over its queue and counts on, so streams that come and go leave nothing behind.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use tightfit_core::backend::GraphToken;
-
-use crate::clock::{Clock, Operation};
+use crate::clock::{Clock, Epoch, Operation};
 use crate::kernel::Memory;
-use crate::machine::Machine;
-use crate::space::{Outcome, Refusal};
 
-pub(crate) type Body = Arc<dyn Fn(&mut Memory<'_>) + Send + Sync>;
+pub(crate) type Kernel = Arc<dyn Fn(&mut Memory<'_>) + Send + Sync>;
 
 #[derive(Clone)]
 pub(crate) enum Work {
-    Kernel(Arc<str>, Body),
-    /// For this many operations of that queue.
-    Wait {
-        queue: usize,
-        count: u64,
+    Kernel(Arc<str>, Kernel),
+    PoolFree {
+        pool: usize,
+        addr: u64,
+        size: u64,
     },
-    /// Until the flag is set.
-    Gate(Arc<AtomicBool>),
-    /// The end of a launch of this graph.
-    Launched(u64),
+    /// Until this operation has run.
+    Wait(Epoch),
+    /// Until the hold with this id is released.
+    Hold(u64),
+    /// The end of a launch of the graph with this id.
+    GraphEnd(u64),
 }
 
-/// What was captured.
-#[derive(Default)]
-pub(crate) struct Recording {
-    /// The queue that began the capture, and alone may end it.
-    pub origin: usize,
-    /// In the order of the calls, which is one that every edge allows.
-    pub work: Vec<Work>,
-    pub tokens: Vec<GraphToken>,
-    pub invalid: bool,
-    /// As a graph: its launches that have not finished, and one for its handle.
-    pub holders: usize,
-    pub last_launch: Clock,
-}
-
-#[derive(Default)]
-pub(crate) struct Queue {
-    waiting: VecDeque<(Clock, Work)>,
-    /// Of the last operation queued.
+/// Work on a queue.
+pub(crate) struct Task {
+    pub work: Work,
     pub clock: Clock,
+    /// The device's count of calls when it was queued.
+    pub queued_at: u64,
+}
+
+#[derive(Default)]
+struct Queue {
+    /// The number of the stream that has it now. Streams are numbered from 1, in order of creation.
+    stream: u64,
+    /// The operations of the streams that had it before.
+    inherited: u64,
+    tasks: VecDeque<Task>,
+    /// Of the last operation queued.
+    clock: Clock,
     finished: u64,
-    pub capture: Option<u64>,
+    /// Where it is in `Schedule::ready`.
+    ready_index: Option<usize>,
 }
 
 pub(crate) struct Schedule {
-    /// Never reused, unlike handles. Index 0 is the host's, and stays empty.
-    pub queues: Vec<Queue>,
-    with_work: BTreeSet<usize>,
-    pub handles: BTreeSet<u64>,
-    pub recordings: HashMap<u64, Recording>,
-    pub graphs: HashMap<u64, Recording>,
-    pub captures_begun: u64,
-    pub sleepers: usize,
+    /// Index 0 is the host's, and stays empty.
+    queues: Vec<Queue>,
+    streams_created: u64,
+    /// The queues of destroyed streams.
+    closed: VecDeque<usize>,
+    ready: Vec<usize>,
+    /// Queues, by the operation that they wait for.
+    waiting: BTreeSet<(Epoch, usize)>,
+    /// The holds in force, each with the queues that have reached it.
+    holds: BTreeMap<u64, Vec<usize>>,
+    holds_created: u64,
     rng: fastrand::Rng,
 }
 
@@ -70,135 +74,130 @@ impl Schedule {
     pub fn new(seed: u64) -> Self {
         Self {
             queues: vec![Queue::default()],
-            with_work: BTreeSet::new(),
-            handles: BTreeSet::new(),
-            recordings: HashMap::new(),
-            graphs: HashMap::new(),
-            captures_begun: 0,
-            sleepers: 0,
+            streams_created: 0,
+            closed: VecDeque::new(),
+            ready: Vec::new(),
+            waiting: BTreeSet::new(),
+            holds: BTreeMap::new(),
+            holds_created: 0,
             rng: fastrand::Rng::with_seed(seed),
         }
     }
 
-    /// A new queue, under the lowest free handle: drivers reuse the handles of destroyed streams.
-    pub fn open(&mut self) -> (usize, u64) {
-        let mut handle = 1;
-        while !self.handles.insert(handle) {
-            handle += 1;
+    /// The queue for a new stream.
+    pub fn open(&mut self, host: &Clock) -> usize {
+        let index = self.reuse(host).unwrap_or_else(|| {
+            self.queues.push(Queue::default());
+            self.queues.len() - 1
+        });
+        self.streams_created += 1;
+        let queue = &mut self.queues[index];
+        (queue.stream, queue.inherited) = (self.streams_created, queue.finished);
+        index
+    }
+
+    /// Looks at no more than two closed queues. A busy one goes to the back, where the queue that is
+    /// opened now will follow it. So busy ones end up apart, and then the second look succeeds.
+    fn reuse(&mut self, host: &Clock) -> Option<usize> {
+        let is_done = |&queue: &usize| host.follows(self.queues[queue].clock.latest(queue));
+        if !is_done(self.closed.front()?) {
+            self.closed.rotate_left(1);
         }
-        self.queues.push(Queue::default());
-        (self.queues.len() - 1, handle)
+        self.closed.front().is_some_and(is_done).then(|| self.closed.pop_front())?
     }
 
-    pub fn recording(&mut self, queue: usize) -> Option<&mut Recording> {
-        self.recordings.get_mut(&self.queues[queue].capture?)
+    /// The queue's work still runs.
+    pub fn close(&mut self, queue: usize) {
+        self.closed.push_back(queue);
     }
 
-    /// The refusal of something that a capture forbids. It spoils the capture, as in CUDA.
-    pub fn spoil(&mut self, capture: u64, what: &str) -> Refusal {
-        self.recordings.entry(capture).and_modify(|recording| recording.invalid = true);
-        Refusal::Misuse(format!("cannot {what}: do it before the capture, or after"))
+    pub fn stream_number(&self, queue: usize) -> u64 {
+        self.queues[queue].stream
     }
 
-    /// Refuses `what` if the queue is capturing.
-    pub fn refuse_in_capture(&mut self, queue: usize, what: &str) -> Outcome<()> {
-        self.queues[queue].capture.map_or(Ok(()), |capture| Err(self.spoil(capture, what)))
+    /// That of the last operation queued.
+    pub fn clock(&self, queue: usize) -> &Clock {
+        &self.queues[queue].clock
     }
 
     pub fn is_idle(&self, queue: usize) -> bool {
-        self.queues[queue].waiting.is_empty()
+        self.queues[queue].tasks.is_empty()
     }
 
-    fn is_ready(&self, queue: usize) -> bool {
-        self.queues[queue].waiting.front().is_some_and(|(_, work)| match work {
-            Work::Wait { queue, count } => self.queues[*queue].finished >= *count,
-            Work::Gate(open) => open.load(Ordering::Relaxed),
-            Work::Kernel(..) | Work::Launched(_) => true,
-        })
+    pub fn has_run(&self, epoch: Epoch) -> bool {
+        self.queues[epoch.queue].finished >= epoch.count
     }
-}
 
-impl Machine {
-    pub fn enqueue(&mut self, queue: usize, work: Work) {
-        if let Some(recording) = self.schedule.recording(queue) {
-            return recording.work.push(work);
+    /// Names the operation that was last taken from `queue`.
+    pub fn current(&self, queue: usize, name: Arc<str>) -> Operation {
+        let Queue { stream, inherited, finished, .. } = self.queues[queue];
+        let epoch = Epoch { queue, count: finished };
+        Operation { name, epoch, stream, number: finished - inherited }
+    }
+
+    /// Queues work that is also ordered after the clocks in `after`.
+    pub fn push(&mut self, queue: usize, work: Work, after: &[&Clock], queued_at: u64) {
+        let own = &mut self.queues[queue];
+        own.clock.advance(queue, after.iter().copied());
+        own.tasks.push_back(Task { work, clock: own.clock.clone(), queued_at });
+        if own.tasks.len() == 1 {
+            self.list(queue);
         }
-        let own = &mut self.schedule.queues[queue];
-        own.clock.join(&self.host);
-        own.clock.tick(queue);
-        own.waiting.push_back((own.clock.clone(), work));
-        self.schedule.with_work.insert(queue);
     }
 
-    /// Whether `queue` has reached `point`. If so, the host now knows it.
-    pub fn observe(&mut self, point: &Clock, queue: usize) -> bool {
-        let reached = self.schedule.queues[queue].finished >= point.get(queue);
-        if reached {
-            self.host.join(point);
+    /// Takes the queue's next task, if it can run, and counts it as finished.
+    pub fn pop(&mut self, queue: usize) -> Option<Task> {
+        let index = self.queues[queue].ready_index.take()?;
+        self.ready.swap_remove(index);
+        if let Some(&moved) = self.ready.get(index) {
+            self.queues[moved].ready_index = Some(index);
         }
-        reached
-    }
-
-    /// Runs the queue's next operation, if it can run.
-    pub fn step(&mut self, queue: usize) -> bool {
-        let can_run = self.lost.is_none() && self.schedule.is_ready(queue);
-        let own = &mut self.schedule.queues[queue];
-        let Some((clock, work)) = can_run.then(|| own.waiting.pop_front()).flatten() else {
-            return false;
-        };
+        let own = &mut self.queues[queue];
+        let task = own.tasks.pop_front();
         own.finished += 1;
-        if own.waiting.is_empty() {
-            self.schedule.with_work.remove(&queue);
+        let done = Epoch { queue, count: own.finished };
+        while let Some(&(_, waiter)) = self.waiting.range((done, 0)..(done, usize::MAX)).next() {
+            self.waiting.remove(&(done, waiter));
+            self.list(waiter);
         }
-        if let Work::Kernel(name, body) = &work {
-            let operation = Operation { name: name.clone(), queue, number: clock.get(queue) };
-            // A kernel runs on whichever thread asked, so its panic is a fault of the device.
-            self.execute(&operation, &clock, |memory| {
-                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| body(memory))) {
-                    let text = panic.downcast_ref::<String>().map(String::as_str);
-                    let why = text.or(panic.downcast_ref().copied()).unwrap_or("no message");
-                    memory.fault.get_or_insert_with(|| format!("{operation} panicked: {why}"));
-                }
-            });
-        }
-        if let Work::Launched(graph) = work {
-            self.release_graph(graph, &clock);
-        }
-        self.trash.push(Box::new(work));
-        true
+        self.list(queue);
+        task
     }
 
-    pub fn launch_graph(&mut self, queue: usize, id: u64) {
-        let Some(graph) = self.schedule.graphs.get_mut(&id) else { return };
-        graph.holders += 1;
-        for work in graph.work.clone().into_iter().chain([Work::Launched(id)]) {
-            self.enqueue(queue, work);
+    /// Puts a queue that is in no list into the one that its next task calls for.
+    fn list(&mut self, queue: usize) {
+        match self.queues[queue].tasks.front().map(|task| &task.work) {
+            None => {}
+            Some(&Work::Wait(epoch)) if !self.has_run(epoch) => {
+                self.waiting.insert((epoch, queue));
+            }
+            Some(&Work::Hold(id)) if self.holds.contains_key(&id) => {
+                self.holds.entry(id).or_default().push(queue);
+            }
+            Some(_) => {
+                self.queues[queue].ready_index = Some(self.ready.len());
+                self.ready.push(queue);
+            }
         }
     }
 
-    /// Ends a launch at `clock`, or the handle. After the last, the dropping of the graph's tokens
-    /// tells the host that its launches are done.
-    pub fn release_graph(&mut self, id: u64, clock: &Clock) {
-        let Some(graph) = self.schedule.graphs.get_mut(&id) else { return };
-        graph.holders -= 1;
-        graph.last_launch.join(clock);
-        if graph.holders == 0 {
-            self.host.join(&graph.last_launch);
-            self.trash.push(Box::new(self.schedule.graphs.remove(&id)));
-        }
+    pub fn create_hold(&mut self) -> u64 {
+        self.holds_created += 1;
+        self.holds.insert(self.holds_created, Vec::new());
+        self.holds_created
     }
 
-    /// Runs one operation of the seed's choice, if any can run.
-    pub fn step_any(&mut self) -> bool {
-        let schedule = &self.schedule;
-        let ready: Vec<usize> =
-            schedule.with_work.iter().copied().filter(|&q| schedule.is_ready(q)).collect();
-        self.schedule.rng.choice(ready).is_some_and(|queue| self.step(queue))
+    pub fn release_hold(&mut self, id: u64) {
+        self.holds.remove(&id).into_iter().flatten().for_each(|queue| self.list(queue));
     }
 
-    /// What happens while the host glances at an event: often nothing, now and then a lot.
-    pub fn step_some(&mut self) {
-        let count = (1 << self.schedule.rng.u32(..8)) / 4;
-        (0..count).all(|_| self.step_any());
+    /// The seed's choice among the queues that can run.
+    pub fn choose_queue(&mut self) -> Option<usize> {
+        self.rng.choice(&self.ready).copied()
+    }
+
+    /// How many operations run while the host glances at an event: often none, now and then a lot.
+    pub fn choose_burst(&mut self) -> u32 {
+        (1 << self.rng.u32(..8)) / 4
     }
 }

@@ -7,8 +7,10 @@ use std::sync::Arc;
 
 use tightfit_core::backend::{HostSpan, Usage};
 
-use crate::clock::{Clock, Operation};
+use crate::accesses::Accesses;
+use crate::clock::Clock;
 use crate::contents::Contents;
+use crate::error::{CallError, CallResult, require};
 
 /// Far from 0, and from the addresses of other mock devices.
 const DEVICE_STRIDE: u64 = 1 << 52;
@@ -17,21 +19,6 @@ const BUS_OFFSET: u64 = 1 << 51;
 
 /// The least that the contract promises for a region.
 pub(crate) const MIN_ALIGNMENT: u64 = 256;
-
-pub(crate) enum Refusal {
-    /// Out of memory or addresses, which is no fault of the caller's.
-    Full(String),
-    /// A call that the driver would reject.
-    Misuse(String),
-    /// A call that the driver would accept, and that would pull memory from under running work.
-    Hazard(String),
-}
-
-pub(crate) type Outcome<T> = Result<T, Refusal>;
-
-fn require(holds: bool, rule: impl FnOnce() -> String) -> Outcome<()> {
-    if holds { Ok(()) } else { Err(Refusal::Misuse(rule())) }
-}
 
 pub(crate) struct Page {
     size: u64,
@@ -43,8 +30,10 @@ pub(crate) struct Mapping {
     pub size: u64,
     pub page: u64,
     pub is_region: bool,
-    /// The latest operation of each queue that went through these addresses.
-    pub users: Vec<Operation>,
+    /// The device's count of calls when it was made.
+    pub mapped_at: u64,
+    /// The operations that went through these addresses.
+    pub accesses: Accesses,
 }
 
 /// The sizes that a device is built with.
@@ -69,7 +58,6 @@ pub(crate) struct Space {
     pub mappings: BTreeMap<u64, Mapping>,
     next_page: u64,
     pub pages: HashMap<u64, Page>,
-    pub pools: Vec<crate::pool::Books>,
     /// Host regions by start: their length, and a count of the copies queued on them.
     pinned: BTreeMap<usize, (usize, Arc<()>)>,
 }
@@ -95,12 +83,11 @@ impl Space {
             mappings: BTreeMap::new(),
             next_page: 1,
             pages: HashMap::new(),
-            pools: Vec::new(),
             pinned: BTreeMap::new(),
         }
     }
 
-    fn check_size(&self, size: u64) -> Outcome<()> {
+    fn check_size(&self, size: u64) -> CallResult<()> {
         require(size > 0 && size.is_multiple_of(self.granularity), || {
             format!(
                 "{size} bytes is not a positive multiple of the granularity, {}",
@@ -110,33 +97,35 @@ impl Space {
     }
 
     /// Whole granules are aligned to one, so freed addresses suit a region and a range alike.
-    fn take_addresses(&mut self, size: u64) -> Outcome<u64> {
+    fn take_addresses(&mut self, size: u64) -> CallResult<u64> {
         if let Some(addr) = self.spare_addresses.get_mut(&size).and_then(Vec::pop) {
             return Ok(addr);
         }
         let is_whole = size.is_multiple_of(self.granularity);
         let addr = self.next_address.next_multiple_of(if is_whole { self.granularity } else { 1 });
         self.next_address =
-            addr.checked_add(size).ok_or(Refusal::Full("no addresses are left".into()))?;
+            addr.checked_add(size).ok_or(CallError::OutOfMemory("no addresses are left".into()))?;
         Ok(addr)
     }
 
     /// A region is mapped up to its last byte and no further. As with a driver, the next one may start
     /// right there if the size is a multiple of the regions' alignment.
-    pub fn allocate(&mut self, size: u64) -> Outcome<u64> {
+    pub fn allocate(&mut self, size: u64) -> CallResult<u64> {
         self.charge(cost(size))?;
         self.add_region(size).inspect_err(|_| self.usage.bytes -= cost(size))
     }
 
-    pub fn release(&mut self, addr: u64, size: u64, host: &Clock) -> Outcome<()> {
+    pub fn release(&mut self, addr: u64, size: u64, host: &Clock) -> CallResult<()> {
         self.remove_region(addr, size, host).map(|()| self.usage.bytes -= cost(size))
     }
 
     /// Takes bytes from the capacity.
-    pub fn charge(&mut self, size: u64) -> Outcome<()> {
+    pub fn charge(&mut self, size: u64) -> CallResult<()> {
         let left = self.capacity - self.usage.bytes;
         if size > left {
-            return Err(Refusal::Full(format!("{size} bytes were asked for, and {left} are left")));
+            return Err(CallError::OutOfMemory(format!(
+                "{size} bytes were asked for, and {left} are left"
+            )));
         }
         self.usage.bytes += size;
         self.usage.peak_bytes = self.usage.peak_bytes.max(self.usage.bytes);
@@ -145,16 +134,16 @@ impl Space {
     }
 
     /// A region whose bytes the caller has charged.
-    pub fn add_region(&mut self, size: u64) -> Outcome<u64> {
+    pub fn add_region(&mut self, size: u64) -> CallResult<u64> {
         require(size > 0, || "a region cannot be empty".into())?;
         let addr = self.take_addresses(size.next_multiple_of(self.region_alignment))?;
         let page = self.add_page(size);
-        self.attach(addr, Mapping { size, page, is_region: true, users: Vec::new() });
+        self.attach(addr, size, page, true);
         Ok(addr)
     }
 
     /// All uses of the region must be ordered before `clock`.
-    pub fn remove_region(&mut self, addr: u64, size: u64, clock: &Clock) -> Outcome<()> {
+    pub fn remove_region(&mut self, addr: u64, size: u64, clock: &Clock) -> CallResult<()> {
         let page = self.detach(addr, size, true, clock)?;
         self.spare_addresses
             .entry(size.next_multiple_of(self.region_alignment))
@@ -164,12 +153,12 @@ impl Space {
         Ok(())
     }
 
-    pub fn reserve(&mut self, size: u64) -> Outcome<u64> {
+    pub fn reserve(&mut self, size: u64) -> CallResult<u64> {
         self.check_size(size)?;
         let left = self.address_capacity - self.usage.address_bytes;
         if size > left {
             let why = format!("{size} bytes of addresses were asked for, and {left} are left");
-            return Err(Refusal::Full(why));
+            return Err(CallError::OutOfMemory(why));
         }
         let addr = self.take_addresses(size)?;
         self.ranges.insert(addr, size);
@@ -177,7 +166,7 @@ impl Space {
         Ok(addr)
     }
 
-    pub fn unreserve(&mut self, addr: u64, size: u64) -> Outcome<()> {
+    pub fn unreserve(&mut self, addr: u64, size: u64) -> CallResult<()> {
         require(self.ranges.get(&addr) == Some(&size), || format!("{addr:#x} is no whole range"))?;
         require(!self.overlaps(addr, size), || {
             format!("the range at {addr:#x} still has mappings")
@@ -188,7 +177,7 @@ impl Space {
         Ok(())
     }
 
-    pub fn create_page(&mut self, size: u64) -> Outcome<u64> {
+    pub fn create_page(&mut self, size: u64) -> CallResult<u64> {
         self.check_size(size)?;
         self.charge(size).map(|()| self.add_page(size))
     }
@@ -200,7 +189,7 @@ impl Space {
         self.next_page
     }
 
-    pub fn release_page(&mut self, page: u64, size: u64) -> Outcome<()> {
+    pub fn release_page(&mut self, page: u64, size: u64) -> CallResult<()> {
         require(self.whole_page(page, size)?.mappings == 0, || {
             format!("page {page} is still mapped")
         })?;
@@ -209,7 +198,7 @@ impl Space {
         Ok(())
     }
 
-    pub fn map(&mut self, addr: u64, size: u64, page: u64) -> Outcome<()> {
+    pub fn map(&mut self, addr: u64, size: u64, page: u64) -> CallResult<()> {
         self.whole_page(page, size)?;
         require(addr.is_multiple_of(self.granularity), || format!("{addr:#x} is not aligned"))?;
         let range = self.ranges.range(..=addr).next_back();
@@ -217,16 +206,16 @@ impl Space {
             range.is_some_and(|(start, len)| (addr - start).saturating_add(size) <= *len);
         require(is_reserved, || format!("{addr:#x} is not reserved"))?;
         require(!self.overlaps(addr, size), || format!("{addr:#x} is mapped already"))?;
-        self.attach(addr, Mapping { size, page, is_region: false, users: Vec::new() });
+        self.attach(addr, size, page, false);
         Ok(())
     }
 
-    pub fn unmap(&mut self, addr: u64, size: u64, host: &Clock) -> Outcome<()> {
+    pub fn unmap(&mut self, addr: u64, size: u64, host: &Clock) -> CallResult<()> {
         self.detach(addr, size, false, host).map(drop)
     }
 
     /// Returns the bus address, which is not the processor's, so that a mix-up shows.
-    pub fn pin(&mut self, start: usize, len: usize) -> Outcome<u64> {
+    pub fn pin(&mut self, start: usize, len: usize) -> CallResult<u64> {
         let before = self.pinned.range(..start + len).next_back();
         require(before.is_none_or(|(at, (len, _))| at + len <= start), || {
             format!("{start:#x} is pinned already")
@@ -237,11 +226,13 @@ impl Space {
         Ok(start as u64 + BUS_OFFSET)
     }
 
-    pub fn unpin(&mut self, start: usize, len: usize) -> Outcome<()> {
+    pub fn unpin(&mut self, start: usize, len: usize) -> CallResult<()> {
         match self.pinned.get(&start).filter(|(whole, _)| *whole == len) {
-            None => return Err(Refusal::Misuse(format!("{start:#x} is no whole pinned region"))),
+            None => {
+                return Err(CallError::Invalid(format!("{start:#x} is no whole pinned region")));
+            }
             Some((_, copies)) if Arc::strong_count(copies) > 1 => {
-                return Err(Refusal::Hazard(format!(
+                return Err(CallError::Hazard(format!(
                     "a queued copy still uses {start:#x}: wait for it first"
                 )));
             }
@@ -252,7 +243,7 @@ impl Space {
     }
 
     /// The use count of the pinned region that holds the span, if one does.
-    pub fn pinned_region(&self, span: HostSpan) -> Outcome<Option<Arc<()>>> {
+    pub fn pinned_region(&self, span: HostSpan) -> CallResult<Option<Arc<()>>> {
         let start = span.start.addr().get();
         let region = self
             .pinned
@@ -265,9 +256,9 @@ impl Space {
         Ok(region.map(|(_, (_, copies))| copies.clone()))
     }
 
-    fn whole_page(&self, page: u64, size: u64) -> Outcome<&Page> {
+    fn whole_page(&self, page: u64, size: u64) -> CallResult<&Page> {
         let whole = self.pages.get(&page).filter(|found| found.size == size);
-        whole.ok_or_else(|| Refusal::Misuse(format!("{page} is no whole page of {size} bytes")))
+        whole.ok_or_else(|| CallError::Invalid(format!("{page} is no whole page of {size} bytes")))
     }
 
     fn overlaps(&self, addr: u64, size: u64) -> bool {
@@ -277,20 +268,21 @@ impl Space {
             .is_some_and(|(start, m)| start + m.size > addr)
     }
 
-    fn attach(&mut self, addr: u64, mapping: Mapping) {
-        self.pages.entry(mapping.page).and_modify(|page| page.mappings += 1);
-        self.mappings.insert(addr, mapping);
+    fn attach(&mut self, addr: u64, size: u64, page: u64, is_region: bool) {
+        let (mapped_at, accesses) = (self.usage.calls, Accesses::default());
+        self.pages.entry(page).and_modify(|page| page.mappings += 1);
+        self.mappings.insert(addr, Mapping { size, page, is_region, mapped_at, accesses });
     }
 
-    /// Work that has not run yet is caught later, when it finds the addresses gone.
-    fn detach(&mut self, addr: u64, size: u64, is_region: bool, host: &Clock) -> Outcome<u64> {
+    /// Work that has not run yet is caught later, when it finds the addresses gone or mapped anew.
+    fn detach(&mut self, addr: u64, size: u64, is_region: bool, host: &Clock) -> CallResult<u64> {
         let kind = if is_region { "region" } else { "mapping" };
         let whole = self.mappings.get(&addr).filter(|m| m.size == size && m.is_region == is_region);
         let mapping = whole.ok_or_else(|| {
-            Refusal::Misuse(format!("{addr:#x} is no whole {kind} of {size} bytes"))
+            CallError::Invalid(format!("{addr:#x} is no whole {kind} of {size} bytes"))
         })?;
-        if let Some(user) = mapping.users.iter().find(|user| !host.follows(user)) {
-            return Err(Refusal::Hazard(format!(
+        if let Some(user) = mapping.accesses.unordered(host) {
+            return Err(CallError::Hazard(format!(
                 "nothing has waited for {user}, which uses {addr:#x}: synchronize first"
             )));
         }

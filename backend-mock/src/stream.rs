@@ -4,16 +4,16 @@
 use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use tightfit_core::backend::{DeviceEvent, DeviceResult, DeviceStream, GraphToken, HostSpan};
 
-use crate::clock::Clock;
-use crate::host::Lent;
+use crate::clock::{Clock, Epoch};
+use crate::driver::Driver;
+use crate::error::{CallError, CallResult};
+use crate::host::HostBuffer;
 use crate::kernel::Memory;
-use crate::machine::{Machine, Shared};
-use crate::schedule::{Recording, Work};
-use crate::space::{Outcome, Refusal};
+use crate::machine::{Machine, StreamId};
+use crate::schedule::Work;
 
 /// A queue of simulated work. Pass a clone to `Runtime::adopt`, or reach one that the runtime made
 /// with `Stream::backend`.
@@ -21,21 +21,20 @@ use crate::space::{Outcome, Refusal};
 pub struct Stream(Arc<Inner>);
 
 struct Inner {
-    shared: Arc<Shared>,
-    queue: usize,
-    handle: u64,
+    driver: Arc<Driver>,
+    id: StreamId,
     priority: i32,
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        self.shared.control(|machine| machine.schedule.handles.remove(&self.handle));
+        self.driver.control(|machine| machine.destroy_stream(self.id));
     }
 }
 
 impl Stream {
-    pub(crate) fn new(shared: &Arc<Shared>, (queue, handle): (usize, u64), priority: i32) -> Self {
-        Self(Arc::new(Inner { shared: shared.clone(), queue, handle, priority }))
+    pub(crate) fn new(driver: &Arc<Driver>, id: StreamId, priority: i32) -> Self {
+        Self(Arc::new(Inner { driver: driver.clone(), id, priority }))
     }
 
     /// The priority that it was created with. It has no effect on the order of work.
@@ -44,19 +43,19 @@ impl Stream {
     }
 
     pub(crate) fn queue(&self) -> usize {
-        self.0.queue
+        self.0.id.queue
     }
 
-    pub(crate) fn is_on(&self, shared: &Arc<Shared>) -> bool {
-        Arc::ptr_eq(&self.0.shared, shared)
+    pub(crate) fn is_on(&self, driver: &Arc<Driver>) -> bool {
+        Arc::ptr_eq(&self.0.driver, driver)
     }
 
     fn call<T>(
         &self,
         name: &str,
-        action: impl FnOnce(&mut Machine, usize) -> Outcome<T>,
+        action: impl FnOnce(&mut Machine, usize) -> CallResult<T>,
     ) -> DeviceResult<T> {
-        self.0.shared.call(name, |machine| action(machine, self.0.queue))
+        self.0.driver.call(name, |machine| action(machine, self.queue()))
     }
 
     /// Queues a closure that stands in for a kernel. Reports call it `name`. It runs later, inside
@@ -82,12 +81,12 @@ impl Stream {
         &self,
         name: &str,
         span: HostSpan,
-        copy: impl Fn(&mut Memory<'_>, &Lent) + Send + Sync + 'static,
+        copy: impl Fn(&mut Memory<'_>, &HostBuffer) + Send + Sync + 'static,
     ) -> DeviceResult<()> {
         self.call(name, |machine, queue| {
-            machine.schedule.refuse_in_capture(queue, "capture a copy of host memory")?;
+            machine.captures.forbid(queue, "capture a copy of host memory")?;
             // SAFETY: the caller's contract, and the closure runs at most once.
-            let host = unsafe { Lent::new(span, machine.space.pinned_region(span)?) };
+            let host = unsafe { HostBuffer::new(span, machine.space.pinned_region(span)?) };
             let body = move |memory: &mut Memory<'_>| match host.begin() {
                 true => copy(memory, &host),
                 false => {
@@ -109,101 +108,65 @@ impl Stream {
 
     /// Stalls the work that is queued from now on, until the hold is dropped.
     pub fn hold(&self) -> Hold {
-        let open = Arc::new(AtomicBool::new(false));
-        self.0.shared.control(|machine| machine.enqueue(self.0.queue, Work::Gate(open.clone())));
-        Hold { shared: self.0.shared.clone(), open }
+        self.0.driver.control(|machine| {
+            let id = machine.schedule.create_hold();
+            machine.enqueue(self.queue(), Work::Hold(id));
+            Hold { driver: self.0.driver.clone(), id }
+        })
     }
 
     /// Runs this stream's next operation now, for a test that chooses the order. Returns `false` if
     /// there is none, or it is held or waiting.
     pub fn step(&self) -> bool {
-        self.0.shared.control(|machine| machine.step(self.0.queue))
+        self.0.driver.control(|machine| machine.step(self.queue()))
     }
 
     /// From now on, work is recorded into a graph instead of queued.
     pub fn begin_capture(&self) -> DeviceResult<()> {
-        self.call("begin_capture", |machine, queue| {
-            let schedule = &mut machine.schedule;
-            if schedule.queues[queue].capture.is_some() {
-                return Err(Refusal::Misuse("the stream is capturing already".into()));
-            }
-            schedule.captures_begun += 1;
-            schedule.queues[queue].capture = Some(schedule.captures_begun);
-            let recording = Recording { origin: queue, ..Recording::default() };
-            schedule.recordings.insert(schedule.captures_begun, recording);
-            Ok(())
-        })
+        self.call("begin_capture", |machine, queue| machine.captures.begin(queue))
     }
 
     /// Ends the capture that this stream began, also for the streams that joined it by waiting for
     /// one of its events. The graph runs their work in the order of the calls, so a race between
     /// branches goes unseen.
     pub fn end_capture(&self) -> DeviceResult<Graph> {
-        self.call("end_capture", |machine, queue| {
-            let schedule = &mut machine.schedule;
-            if let Some(origin) = schedule.recording(queue).map(|r| r.origin)
-                && origin != queue
-            {
-                let why =
-                    format!("stream {queue} only joined the capture: end it on stream {origin}");
-                return Err(Refusal::Misuse(why));
-            }
-            let id = schedule.queues[queue].capture;
-            schedule.queues.iter_mut().filter(|q| q.capture == id).for_each(|q| q.capture = None);
-            let ended = id.and_then(|id| schedule.recordings.remove_entry(&id));
-            let (id, mut recording) =
-                ended.ok_or_else(|| Refusal::Misuse("the stream is not capturing".into()))?;
-            if recording.invalid {
-                machine.trash.push(Box::new(recording));
-                return Err(Refusal::Misuse("an earlier error spoiled the capture".into()));
-            }
-            recording.holders = 1;
-            schedule.graphs.insert(id, recording);
-            Ok(Graph { stream: self.clone(), id })
-        })
+        self.call("end_capture", Machine::end_capture).map(|id| Graph { stream: self.clone(), id })
     }
 }
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "mock stream {}", self.0.queue)
+        write!(f, "mock stream {}", self.0.id.number)
     }
 }
 
 // SAFETY: a queue runs in order, events follow its clock, and live handles are unique.
 unsafe impl DeviceStream for Stream {
     fn id(&self) -> u64 {
-        self.0.handle
+        self.0.id.handle
     }
 
     fn record(&self) -> DeviceResult<Arc<dyn DeviceEvent>> {
         self.call("record", |machine, queue| {
-            let own = &machine.schedule.queues[queue];
-            let (shared, point, capture) = (self.0.shared.clone(), own.clock.clone(), own.capture);
-            Ok(Arc::new(Event { shared, queue, point, capture }) as _)
+            let (driver, clock) = (self.0.driver.clone(), machine.schedule.clock(queue).clone());
+            let (epoch, capture) = (clock.latest(queue), machine.captures.id_on(queue));
+            Ok(Arc::new(Event { driver, epoch, clock, capture }) as _)
         })
     }
 
     fn wait(&self, event: &dyn DeviceEvent) -> DeviceResult<()> {
         self.call("wait", |machine, queue| {
             let event =
-                (event as &dyn Any).downcast_ref::<Event>().filter(|e| self.is_on(&e.shared));
+                (event as &dyn Any).downcast_ref::<Event>().filter(|e| self.is_on(&e.driver));
             let event =
-                event.ok_or_else(|| Refusal::Misuse("the event is another device's".into()))?;
-            let schedule = &mut machine.schedule;
-            match (schedule.queues[queue].capture, event.capture) {
-                (None, None) => {
-                    schedule.queues[queue].clock.join(&event.point);
-                    let count = event.point.get(event.queue);
-                    machine.enqueue(queue, Work::Wait { queue: event.queue, count });
-                }
+                event.ok_or_else(|| CallError::Invalid("the event is another device's".into()))?;
+            match (machine.captures.id_on(queue), event.capture) {
                 (Some(own), other) if other != Some(own) => {
-                    return Err(schedule.spoil(own, "wait in a capture for an event outside it"));
+                    let what = "wait in a capture for an event outside it";
+                    return Err(machine.captures.invalidate(own, what));
                 }
-                (_, Some(id)) if schedule.recordings.contains_key(&id) => {
-                    schedule.queues[queue].capture = Some(id);
-                }
-                _ => return Err(Refusal::Misuse("the event is from a finished capture".into())),
+                (_, Some(id)) => machine.captures.join(queue, id)?,
+                (_, None) => machine.enqueue_wait(queue, event.epoch, &event.clock),
             }
             Ok(())
         })
@@ -234,61 +197,61 @@ unsafe impl DeviceStream for Stream {
     }
 
     fn capture(&self) -> DeviceResult<Option<u64>> {
-        self.call("capture", |machine, queue| Ok(machine.schedule.queues[queue].capture))
+        self.call("capture", |machine, queue| Ok(machine.captures.id_on(queue)))
     }
 
     fn attach_to_graph(&self, token: GraphToken) -> DeviceResult<()> {
+        // If the call fails, the token must not be dropped inside it.
+        let mut token = Some(token);
         self.call("attach_to_graph", |machine, queue| {
-            let recording = machine.schedule.recording(queue);
-            recording
-                .ok_or_else(|| Refusal::Misuse("the stream is not capturing".into()))?
-                .tokens
-                .push(token);
+            let not_capturing = || CallError::Invalid("the stream is not capturing".into());
+            machine.captures.on(queue).ok_or_else(not_capturing)?.tokens.extend(token.take());
             Ok(())
         })
     }
 }
 
 struct Event {
-    shared: Arc<Shared>,
-    queue: usize,
-    point: Clock,
+    driver: Arc<Driver>,
+    /// The last operation before it, and its clock.
+    epoch: Epoch,
+    clock: Clock,
     capture: Option<u64>,
 }
 
 impl Event {
-    fn refuse_if_captured(&self, machine: &mut Machine) -> Outcome<()> {
+    fn refuse_if_captured(&self, machine: &mut Machine) -> CallResult<()> {
         let what = "poll or wait on the host for a captured event";
-        self.capture.map_or(Ok(()), |id| Err(machine.schedule.spoil(id, what)))
+        self.capture.map_or(Ok(()), |id| Err(machine.captures.invalidate(id, what)))
     }
 }
 
 // SAFETY: both methods report success only once the queue has run up to the event.
 unsafe impl DeviceEvent for Event {
     fn is_complete(&self) -> DeviceResult<bool> {
-        self.shared.call("is_complete", |machine| {
+        self.driver.call("is_complete", |machine| {
             self.refuse_if_captured(machine)?;
             machine.step_some();
-            Ok(machine.check_alive().map(|()| machine.observe(&self.point, self.queue)))
+            Ok(machine.check_alive().map(|()| machine.observe(self.epoch, &self.clock)))
         })?
     }
 
     fn synchronize(&self) -> DeviceResult<()> {
-        self.shared.call("synchronize", |machine| self.refuse_if_captured(machine))?;
-        self.shared.run_until(&self.point, self.queue)
+        self.driver.call("synchronize", |machine| self.refuse_if_captured(machine))?;
+        self.driver.run_until(self.epoch, &self.clock)
     }
 }
 
 /// Keeps a stream stalled, as a long kernel would, until it is dropped.
 #[must_use = "the stream is released when the hold is dropped"]
 pub struct Hold {
-    shared: Arc<Shared>,
-    open: Arc<AtomicBool>,
+    driver: Arc<Driver>,
+    id: u64,
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.shared.control(|_| self.open.store(true, Ordering::Relaxed));
+        self.driver.control(|machine| machine.release_hold(self.id));
     }
 }
 
@@ -309,7 +272,7 @@ impl Graph {
     /// not be capturing.
     pub fn launch(&self) -> DeviceResult<()> {
         self.stream.call("launch_graph", |machine, queue| {
-            machine.schedule.refuse_in_capture(queue, "capture the launch of a graph")?;
+            machine.captures.forbid(queue, "capture the launch of a graph")?;
             machine.launch_graph(queue, self.id);
             Ok(())
         })
@@ -318,7 +281,7 @@ impl Graph {
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        self.stream.0.shared.control(|machine| machine.release_graph(self.id, &Clock::default()));
+        self.stream.0.driver.control(|machine| machine.release_graph(self.id, None));
     }
 }
 

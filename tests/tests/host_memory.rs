@@ -3,6 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
+use tightfit::backend::DeviceMemory;
 use tightfit::{Runtime, mib, mock};
 
 thread_local! {
@@ -77,4 +78,62 @@ fn graphs_that_come_and_go_leave_nothing_behind() {
         USED.get().1
     };
     assert_eq!(used_after(10), used_after(1000));
+}
+
+/// Checks that a request keeps as many bytes on the host, allocates there as often and calls the
+/// device as often in a mean over 10,000 as over the first 1,250, give or take a logarithm. The two
+/// counts are a power of two apart, so tables that double are equally full at both.
+#[track_caller]
+fn assert_costs_stay_level(gpu: &mock::Device, mut request: impl FnMut()) {
+    let totals = || [USED.get().1, USED.get().0 as i64, gpu.usage().calls as i64];
+    let start = totals();
+    let [early, late] = [0..1250, 1250..10_000].map(|requests| {
+        requests.clone().for_each(|_| request());
+        let now = totals();
+        [0, 1, 2].map(|i| (now[i] - start[i]) / requests.end)
+    });
+    let costs = format!("bytes, host allocations and calls a request: {early:?}, then {late:?}");
+    println!("{costs}");
+    assert!(early.iter().zip(late).all(|(early, late)| late <= early * 3 / 2), "{costs}");
+    assert_eq!(gpu.check(), Ok(()));
+}
+
+#[test]
+fn streams_that_each_leave_a_buffer_behind_cost_the_same_each() {
+    let gpu = mock::Device::new();
+    let (runtime, mut kept) = (Runtime::builder(gpu.clone()).build().unwrap(), Vec::new());
+    kept.reserve(10_000);
+    assert_costs_stay_level(&gpu, || {
+        let stream = runtime.stream().unwrap();
+        kept.push(stream.zeros::<u8>(256).unwrap());
+        stream.synchronize().unwrap();
+    });
+}
+
+/// Has a new stream of the mock read `addr`, and waits for it.
+fn read_on_new_stream(gpu: &mock::Device, addr: u64) -> mock::Stream {
+    let stream = gpu.stream();
+    stream.launch("read", move |memory| drop(memory.read::<u8>(addr, 16))).unwrap();
+    stream.synchronize().unwrap();
+    stream
+}
+
+#[test]
+fn the_mocks_live_streams_cost_the_same_each() {
+    let gpu = mock::Device::new();
+    let (addr, mut kept) = (gpu.allocate(16).unwrap(), Vec::with_capacity(10_000));
+    assert_costs_stay_level(&gpu, || kept.push(read_on_new_stream(&gpu, addr)));
+}
+
+#[test]
+fn the_mock_keeps_nothing_of_streams_that_came_and_went() {
+    let gpu = mock::Device::new();
+    let addr = gpu.allocate(16).unwrap();
+    // Destroyed streams that never finish must not stand in the way.
+    let _holds = [(); 50].map(|()| gpu.stream().hold());
+    let [early, late] = [1000, 9000].map(|streams| {
+        (0..streams).for_each(|_| drop(read_on_new_stream(&gpu, addr)));
+        USED.get().1
+    });
+    assert!(late - early < 9000, "9,000 streams left {} bytes", late - early);
 }

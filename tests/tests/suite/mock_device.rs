@@ -1,7 +1,12 @@
 //! The mock catches what it claims to. Most other tests rest on that.
 
-use tightfit::backend::{DeviceMemory, DeviceStream, VirtualMemory};
+use std::sync::{Arc, mpsc};
+use std::thread::ThreadId;
+
+use tightfit::backend::{DeviceEvent, DeviceMemory, DeviceStream, VirtualMemory};
 use tightfit::{DeviceErrorKind, mib, mock};
+
+use crate::rig::eventually;
 
 const PAGE: u64 = mib(2);
 
@@ -42,7 +47,7 @@ fn a_wait_or_the_host_orders_two_streams() {
 fn the_seed_chooses_the_order() {
     let order = |seed| {
         let gpu = mock::Device::builder().seed(seed).build();
-        let (log, ran) = std::sync::mpsc::channel();
+        let (log, ran) = mpsc::channel();
         for (id, stream) in [gpu.stream(), gpu.stream()].iter().enumerate().cycle().take(40) {
             let log = log.clone();
             stream.launch("log", move |_| log.send(id).unwrap()).unwrap();
@@ -155,7 +160,7 @@ fn a_query_during_a_capture_spoils_it() {
 #[test]
 fn a_graph_cannot_be_launched_into_a_capture_and_is_none_the_worse() {
     let gpu = mock::Device::new();
-    let (stream, (log, ran)) = (gpu.stream(), std::sync::mpsc::channel());
+    let (stream, (log, ran)) = (gpu.stream(), mpsc::channel());
     stream.begin_capture().unwrap();
     stream.launch("log", move |_| log.send(()).unwrap()).unwrap();
     let graph = stream.end_capture().unwrap();
@@ -198,4 +203,114 @@ fn patterns_survive_unaligned_copies_and_a_panic_is_a_fault() {
     stream.launch("broken", |_| panic!("on purpose")).unwrap();
     let report = violation(&gpu);
     assert!(report.contains("`broken`") && report.ends_with("panicked: on purpose"), "{report}");
+}
+
+#[test]
+fn a_write_races_with_any_one_of_many_readers() {
+    for unordered in 0..40 {
+        let gpu = mock::Device::new();
+        let (addr, last) = (gpu.allocate(PAGE).unwrap(), gpu.stream());
+        for (index, reader) in [(); 40].map(|()| gpu.stream()).iter().enumerate() {
+            reader.launch("reader", move |memory| drop(memory.read::<u8>(addr, 64))).unwrap();
+            assert!(reader.step());
+            if index != unordered {
+                last.wait(&*reader.record().unwrap()).unwrap();
+            }
+        }
+        writer(&last, "writer", addr + 16, 1);
+        let reader = format!("`reader` (operation 1 of stream {})", unordered + 2);
+        assert!(violation(&gpu).contains(&reader), "{reader}");
+    }
+}
+
+#[test]
+fn a_new_stream_follows_a_destroyed_one_only_if_the_host_waited() {
+    for has_waited in [false, true] {
+        let gpu = mock::Device::new();
+        let (addr, old) = (gpu.allocate(PAGE).unwrap(), gpu.stream());
+        writer(&old, "old", addr, 1);
+        assert!(old.step() && (!has_waited || old.synchronize().is_ok()));
+        let handle = old.id();
+        drop(old);
+        let new = gpu.stream();
+        writer(&new, "new", addr, 2);
+        assert_eq!((new.id(), gpu.check().is_ok()), (handle, has_waited));
+        if has_waited {
+            writer(&gpu.stream(), "other", addr, 3);
+        }
+        assert!(violation(&gpu).contains("`new` (operation 1 of stream 2)"));
+    }
+}
+
+#[test]
+fn work_that_is_queued_before_its_mapping_is_caught_unless_it_was_held() {
+    for is_held in [false, true] {
+        let gpu = mock::Device::new();
+        let (range, page) = (gpu.reserve(PAGE).unwrap(), gpu.create_page(PAGE).unwrap());
+        let stream = gpu.stream();
+        let hold = is_held.then(|| stream.hold());
+        writer(&stream, "early", range, 1);
+        // SAFETY: the page is live, and the range is reserved and empty.
+        unsafe { gpu.map(range, PAGE, page) }.unwrap();
+        drop(hold);
+        let is_caught = gpu.check().is_err_and(|why| why.to_string().contains("only after"));
+        assert_eq!((gpu.check().is_ok(), is_caught), (is_held, !is_held));
+    }
+}
+
+#[test]
+fn another_thread_may_map_and_unmap_while_streams_run() {
+    let gpu = &mock::Device::new();
+    let (range, stream) = (gpu.reserve(200 * PAGE).unwrap(), gpu.stream());
+    let (mapped, to_use) = mpsc::sync_channel(4);
+    let (used, to_unmap) = mpsc::channel::<(u64, u64, Arc<dyn DeviceEvent>)>();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            for addr in (0..200).map(|index| range + index * PAGE) {
+                let page = gpu.create_page(PAGE).unwrap();
+                // SAFETY: the page is live, and this part of the range is empty.
+                unsafe { gpu.map(addr, PAGE, page) }.unwrap();
+                mapped.send((addr, page)).unwrap();
+            }
+        });
+        scope.spawn(move || {
+            for (addr, page, done) in to_unmap {
+                done.synchronize().unwrap();
+                // SAFETY: the only work on the page is done.
+                unsafe { gpu.unmap(addr, PAGE).and_then(|()| gpu.release_page(page, PAGE)) }
+                    .unwrap();
+            }
+        });
+        for (addr, page) in to_use {
+            writer(&stream, "user", addr, 1);
+            used.send((addr, page, stream.record().unwrap())).unwrap();
+        }
+        drop(used);
+    });
+    assert_eq!((gpu.check(), gpu.usage().bytes), (Ok(()), 0));
+}
+
+#[test]
+fn a_waiter_drops_the_kernels_that_it_ran_before_it_sleeps() {
+    struct Owned(mpsc::Sender<ThreadId>);
+
+    impl Drop for Owned {
+        fn drop(&mut self) {
+            self.0.send(std::thread::current().id()).unwrap();
+        }
+    }
+
+    let (stream, (sender, dropped_on)) = (mock::Device::new().stream(), mpsc::channel());
+    let owned = Owned(sender);
+    stream.launch("owner", move |_| _ = std::hint::black_box(&owned)).unwrap();
+    let hold = stream.hold();
+    let waiter = std::thread::spawn(move || stream.synchronize());
+    let mut thread = None;
+    eventually(|| {
+        thread = dropped_on.try_recv().ok();
+        thread.is_some()
+    });
+    assert_eq!(thread, Some(waiter.thread().id()));
+    drop(hold);
+    assert_eq!(waiter.join().unwrap(), Ok(()));
 }
