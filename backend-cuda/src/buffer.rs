@@ -14,7 +14,7 @@ use tightfit_core::backend::DeviceStream;
 use tightfit_core::{Error, Result};
 
 use crate::device::Device;
-use crate::queue::{Queue, failed, id_of};
+use crate::driver_stream::{DriverStream, failed, id_of};
 
 /// A buffer that cuBLAS and cudarc's copies take as `&x` and `&mut y`, and a kernel launch as
 /// [`x.on(&stream)?`](Self::on). It dereferences to the plain buffer for everything else.
@@ -58,43 +58,43 @@ impl<T> Buffer<T> {
     }
 
     fn argument(&self) -> Result<KernelArg<'_>> {
-        self.home().map(|_| KernelArg(self.plain.address_slot()))
+        self.own_stream().map(|_| KernelArg(self.plain.address_slot()))
     }
 
     /// Checked on every use, as a buffer of another backend can be swapped in through `DerefMut`.
-    fn home(&self) -> Result<&Queue> {
+    fn own_stream(&self) -> Result<&DriverStream> {
         self.plain.stream().backend().ok_or(Error::WrongRuntime)
     }
 
     /// The runtime's handle for `stream`, if it has one.
     fn adopted(&self, stream: &CudaStream) -> Result<Option<tightfit_core::Stream>> {
-        let (home, queue) = (self.plain.stream(), self.home()?);
-        if queue.cuda().context().cu_ctx() != stream.context().cu_ctx() {
+        let (plain, own) = (self.plain.stream(), self.own_stream()?);
+        if own.cuda().context().cu_ctx() != stream.context().cu_ctx() {
             return Err(Error::WrongRuntime);
         }
         let id = id_of(stream.cu_stream());
-        let known = if queue.id() == id { Some(home.clone()) } else { home.runtime().adopted(id) };
+        let known = if own.id() == id { Some(plain.clone()) } else { plain.runtime().adopted(id) };
         // One that was only leased may no longer stand for the stream.
-        Ok(known.filter(|known| known.backend::<Queue>().is_some()))
+        Ok(known.filter(|known| known.backend::<DriverStream>().is_some()))
     }
 
     /// The stream may be destroyed right after the call, so its work cannot be asked about later.
     /// cudarc waits for it instead, unless it is only being captured.
-    fn lend<'a>(&self, stream: &'a CudaStream) -> Result<(u64, SyncOnDrop<'a>)> {
+    fn address_for_foreign<'a>(&self, stream: &'a CudaStream) -> Result<(u64, SyncOnDrop<'a>)> {
         let runtime = self.plain.stream().runtime();
         let device = runtime.backend::<Device>().ok_or(Error::WrongRuntime)?;
         // SAFETY: the wrapper is dropped within this call, while `stream` is borrowed.
-        let queue =
-            device.queue(unsafe { stream.context().wrap_borrowed_stream(stream.cu_stream()) });
-        let addr = self.plain.address_for_stranger(&queue)?;
-        Ok((addr, SyncOnDrop::Sync(queue.capture()?.is_none().then_some(stream))))
+        let foreign = device
+            .wrap_stream(unsafe { stream.context().wrap_borrowed_stream(stream.cu_stream()) });
+        let addr = self.plain.address_for_stranger(&foreign)?;
+        Ok((addr, SyncOnDrop::Sync(foreign.capture()?.is_none().then_some(stream))))
     }
 }
 
 /// A launch on another thread's per-thread stream would run on this thread's instead.
 fn refuse_other_threads(stream: &tightfit_core::Stream) -> Result<()> {
-    let queue = stream.backend::<Queue>().ok_or(Error::WrongRuntime)?;
-    if id_of(queue.cuda().cu_stream()) == queue.id() {
+    let stream = stream.backend::<DriverStream>().ok_or(Error::WrongRuntime)?;
+    if id_of(stream.cuda().cu_stream()) == stream.id() {
         return Ok(());
     }
     Err(failed("a per-thread stream takes launches only on the thread that adopted it").into())
@@ -120,7 +120,7 @@ impl<T> DeviceSlice<T> for Buffer<T> {
     }
 
     fn stream(&self) -> &Arc<CudaStream> {
-        self.made_on.backend::<Queue>().expect("`try_from` checks the backend").cuda()
+        self.made_on.backend::<DriverStream>().expect("`try_from` checks the backend").cuda()
     }
 }
 
@@ -128,7 +128,7 @@ impl<T> DevicePtr<T> for Buffer<T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (sys::CUdeviceptr, SyncOnDrop<'a>) {
         let ordered = self.adopted(stream).and_then(|adopted| match adopted {
             Some(own) => self.plain.address_for_read(&own).map(tracked),
-            None => self.lend(stream),
+            None => self.address_for_foreign(stream),
         });
         ordered.unwrap_or_else(|error| report(&error, stream))
     }
@@ -141,7 +141,7 @@ impl<T> DevicePtrMut<T> for Buffer<T> {
     ) -> (sys::CUdeviceptr, SyncOnDrop<'a>) {
         let ordered = self.adopted(stream).and_then(|adopted| match adopted {
             Some(own) => self.plain.address_for_write(&own).map(tracked),
-            None => self.lend(stream),
+            None => self.address_for_foreign(stream),
         });
         ordered.unwrap_or_else(|error| report(&error, stream))
     }
@@ -159,7 +159,7 @@ impl<T> TryFrom<tightfit_core::Buffer<T>> for Buffer<T> {
 
     /// Fails for a buffer of another backend.
     fn try_from(plain: tightfit_core::Buffer<T>) -> Result<Self> {
-        plain.stream().backend::<Queue>().ok_or(Error::WrongRuntime)?;
+        plain.stream().backend::<DriverStream>().ok_or(Error::WrongRuntime)?;
         Ok(Self { made_on: plain.stream().clone(), plain })
     }
 }

@@ -13,12 +13,12 @@ use tightfit_core::backend::{
 };
 use tightfit_core::mib;
 
-use crate::driver::{Binding, Driver, ForkSafe, call, location_of};
-use crate::failure::describe;
+use crate::driver::{ContextGuard, Driver, ForkSafe, call, location_of};
+use crate::driver_stream::{DriverStream, RawStream};
+use crate::error::describe;
 use crate::library::{Library, is_forked, unavailable};
-use crate::peers::Access;
+use crate::peers::PeerAccess;
 use crate::pool::Pool;
-use crate::queue::{Queue, RawStream};
 
 /// `CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED`, under the name that every toolkit has.
 const HAS_VIRTUAL_MEMORY: sys::CUdevice_attribute =
@@ -31,7 +31,7 @@ const HAS_RDMA_PAGES: sys::CUdevice_attribute =
 #[derive(Clone)]
 pub struct Device {
     driver: Arc<Driver>,
-    access: Arc<Access>,
+    access: Arc<PeerAccess>,
     info: DeviceInfo,
     has_virtual_memory: bool,
     has_rdma_pages: bool,
@@ -54,7 +54,7 @@ impl Device {
         if ordinal >= count {
             return Err(unavailable(format!("there is no GPU {ordinal}: the driver sees {count}")));
         }
-        let _binding = Binding::keep();
+        let _guard = ContextGuard::save();
         let context = CudaContext::new(ordinal).map_err(fail)?;
         let device = Self::from_context(&context)?;
         // While cudarc tracks events, its first stream waits for the whole device, which spoils
@@ -120,8 +120,8 @@ impl Device {
     }
 
     /// One of this context's streams, as the backend trait.
-    pub(crate) fn queue(&self, stream: Arc<CudaStream>) -> Queue {
-        Queue::new(&self.driver, stream)
+    pub(crate) fn wrap_stream(&self, stream: Arc<CudaStream>) -> DriverStream {
+        DriverStream::new(&self.driver, stream)
     }
 
     /// Runs a copy on the device's own stream, and waits for it.
@@ -310,11 +310,11 @@ unsafe impl Streams for Device {
         // Through cudarc, which must know that there are several streams to order its own slices.
         let create = || self.context().new_stream_with_priority(priority);
         let stream = self.driver.call_cudarc("cuStreamCreateWithPriority", create)?;
-        Ok(Arc::new(self.queue(stream)))
+        Ok(Arc::new(self.wrap_stream(stream)))
     }
 
     fn owns(&self, stream: &dyn DeviceStream) -> bool {
-        let queue = (stream as &dyn Any).downcast_ref::<Queue>();
+        let queue = (stream as &dyn Any).downcast_ref::<DriverStream>();
         queue.is_some_and(|queue| self.driver.is_on(queue.cuda().context()))
     }
 }

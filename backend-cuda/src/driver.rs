@@ -11,7 +11,7 @@ use cudarc::driver::{CudaContext, DriverError};
 use tightfit_core::backend::{DeviceResult, Usage};
 use tightfit_core::{DeviceError, DeviceErrorKind};
 
-use crate::failure::translate;
+use crate::error::translate;
 use crate::library::{Library, is_forked};
 
 /// Makes a call of `cudarc::driver::sys` through [`Driver::call`], under its own name.
@@ -49,17 +49,17 @@ impl<T> Drop for ForkSafe<T> {
             return;
         }
         // cudarc's destructors bind their context to the thread, and leave it there or destroy it.
-        let _binding = Binding::unless(self.context as sys::CUcontext);
+        let _guard = ContextGuard::unless_current(self.context as sys::CUcontext);
         // SAFETY: this is the value's only drop, and nothing uses it afterwards.
         unsafe { ManuallyDrop::drop(&mut self.value) };
     }
 }
 
 /// Puts the thread's current context back when dropped.
-pub(crate) struct Binding(sys::CUcontext);
+pub(crate) struct ContextGuard(sys::CUcontext);
 
-impl Binding {
-    pub fn keep() -> Self {
+impl ContextGuard {
+    pub fn save() -> Self {
         let mut current = ptr::null_mut();
         // SAFETY: the pointer is to a local. On an error it stays null, which means no context.
         unsafe { sys::cuCtxGetCurrent(&mut current) };
@@ -67,13 +67,13 @@ impl Binding {
     }
 
     /// `None` if `context` is current, so that binding it changes nothing.
-    fn unless(context: sys::CUcontext) -> Option<Self> {
-        let binding = ManuallyDrop::new(Self::keep());
-        (binding.0 != context).then(|| ManuallyDrop::into_inner(binding))
+    fn unless_current(context: sys::CUcontext) -> Option<Self> {
+        let guard = ManuallyDrop::new(Self::save());
+        (guard.0 != context).then(|| ManuallyDrop::into_inner(guard))
     }
 }
 
-impl Drop for Binding {
+impl Drop for ContextGuard {
     fn drop(&mut self) {
         // SAFETY: the context was current a moment ago, and this thread has destroyed no such one.
         unsafe { sys::cuCtxSetCurrent(self.0) };
@@ -81,10 +81,10 @@ impl Drop for Binding {
 }
 
 /// Lets this thread make any call while some thread captures in global mode, until dropped.
-struct Relaxation(sys::CUstreamCaptureMode);
+struct CaptureModeGuard(sys::CUstreamCaptureMode);
 
-impl Relaxation {
-    fn begin() -> Self {
+impl CaptureModeGuard {
+    fn relaxed() -> Self {
         let mut mode = Self(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
         mode.exchange();
         mode
@@ -96,7 +96,7 @@ impl Relaxation {
     }
 }
 
-impl Drop for Relaxation {
+impl Drop for CaptureModeGuard {
     fn drop(&mut self) {
         self.exchange();
     }
@@ -124,7 +124,7 @@ impl Driver {
     }
 
     /// Counts a call and readies the thread for it. Dropping the result leaves the thread as found.
-    fn enter(&self) -> DeviceResult<(Relaxation, Option<Binding>)> {
+    fn enter(&self) -> DeviceResult<(CaptureModeGuard, Option<ContextGuard>)> {
         if is_forked() {
             return Err(DeviceError::new(
                 DeviceErrorKind::Lost,
@@ -132,13 +132,13 @@ impl Driver {
             ));
         }
         self.calls.fetch_add(1, Relaxed);
-        let Some(binding) = Binding::unless(self.context.cu_ctx()) else {
-            return Ok((Relaxation::begin(), None));
+        let Some(guard) = ContextGuard::unless_current(self.context.cu_ctx()) else {
+            return Ok((CaptureModeGuard::relaxed(), None));
         };
         // SAFETY: the context is alive, since `self` holds it.
         let bound = unsafe { sys::cuCtxSetCurrent(self.context.cu_ctx()) };
         bound.result().map_err(|error| translate("cuCtxSetCurrent", error.0))?;
-        Ok((Relaxation::begin(), Some(binding)))
+        Ok((CaptureModeGuard::relaxed(), Some(guard)))
     }
 
     /// Makes one driver call.
@@ -148,17 +148,17 @@ impl Driver {
 
     /// The same for a question that any capture allows. A stream that `is_named` by a handle of its
     /// own knows its context, so the thread is readied only if the driver insists.
-    pub fn ask_stream(
+    pub fn query_stream(
         &self,
         name: &str,
         is_named: bool,
-        mut ask: impl FnMut() -> CUresult,
+        mut query: impl FnMut() -> CUresult,
     ) -> DeviceResult<()> {
-        if is_named && !is_forked() && ask() == CUresult::CUDA_SUCCESS {
+        if is_named && !is_forked() && query() == CUresult::CUDA_SUCCESS {
             self.calls.fetch_add(1, Relaxed);
             return Ok(());
         }
-        self.call(name, ask)
+        self.call(name, query)
     }
 
     /// The same for a call that cudarc wraps.

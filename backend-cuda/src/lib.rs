@@ -20,12 +20,12 @@
 mod buffer;
 mod device;
 mod driver;
-mod failure;
+mod driver_stream;
+mod error;
 mod library;
 mod peers;
 mod platform;
 mod pool;
-mod queue;
 mod stream;
 mod view;
 

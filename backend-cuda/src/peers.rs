@@ -19,7 +19,7 @@ struct Grants {
 /// Its lock is kept over the driver's calls, so that every peer and mapping meet. A pool changes its
 /// mappings on one thread at a time anyway.
 #[derive(Default)]
-pub(crate) struct Access(Mutex<Grants>);
+pub(crate) struct PeerAccess(Mutex<Grants>);
 
 /// # Safety
 ///
@@ -40,7 +40,7 @@ fn access_for(gpu: &Driver) -> sys::CUmemAccessDesc {
     }
 }
 
-impl Access {
+impl PeerAccess {
     fn grants(&self) -> MutexGuard<'_, Grants> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

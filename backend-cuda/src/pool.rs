@@ -11,7 +11,7 @@ use tightfit_core::DriverPoolUsage;
 use tightfit_core::backend::{DeviceResult, DeviceStream, DriverPool};
 
 use crate::driver::{Driver, call};
-use crate::queue::{Queue, failed};
+use crate::driver_stream::{DriverStream, failed};
 
 /// Older drivers have no cap, and want zeros in its place.
 const CAP_SINCE: i32 = 12020;
@@ -81,7 +81,7 @@ impl Pool {
 }
 
 fn handle_of(stream: &dyn DeviceStream) -> DeviceResult<sys::CUstream> {
-    (stream as &dyn Any).downcast_ref().map(Queue::handle).ok_or(failed("not a CUDA stream"))
+    (stream as &dyn Any).downcast_ref().map(DriverStream::handle).ok_or(failed("not a CUDA stream"))
 }
 
 // SAFETY: these are the driver's own calls, whose memory is aligned like that of `cuMemAlloc`.

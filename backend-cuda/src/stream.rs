@@ -9,7 +9,7 @@ use tightfit_core::{Error, Lease, Result, Runtime};
 
 use crate::buffer::Buffer;
 use crate::device::Device;
-use crate::queue::Queue;
+use crate::driver_stream::DriverStream;
 
 /// A stream of a CUDA runtime, whose buffers cudarc accepts. It dereferences to the plain stream for
 /// everything else.
@@ -26,19 +26,19 @@ impl Stream {
     /// The per-thread stream is adopted as that of the calling thread.
     pub fn adopt(runtime: &Runtime, stream: &Arc<CudaStream>) -> Result<Self> {
         let device = runtime.backend::<Device>().ok_or(Error::WrongRuntime)?;
-        runtime.adopt(device.queue(stream.clone()))?.try_into()
+        runtime.adopt(device.wrap_stream(stream.clone()))?.try_into()
     }
 
     /// See `Runtime::lease`. For bindings.
     #[doc(hidden)]
     pub fn lease(runtime: &Runtime, stream: Arc<CudaStream>) -> Result<Lease> {
         let device = runtime.backend::<Device>().ok_or(Error::WrongRuntime)?;
-        runtime.lease(device.queue(stream))
+        runtime.lease(device.wrap_stream(stream))
     }
 
     /// The cudarc stream, for launches and libraries.
     pub fn cuda(&self) -> &Arc<CudaStream> {
-        self.0.backend::<Queue>().expect("every constructor checks the backend").cuda()
+        self.0.backend::<DriverStream>().expect("every constructor checks the backend").cuda()
     }
 
     /// See [`tightfit_core::Stream::uninit`].
@@ -65,7 +65,7 @@ impl TryFrom<tightfit_core::Stream> for Stream {
 
     /// Fails for a stream of another backend.
     fn try_from(stream: tightfit_core::Stream) -> Result<Self> {
-        stream.backend::<Queue>().ok_or(Error::WrongRuntime)?;
+        stream.backend::<DriverStream>().ok_or(Error::WrongRuntime)?;
         Ok(Self(stream))
     }
 }

@@ -29,13 +29,13 @@ pub(crate) fn id_of(stream: sys::CUstream) -> u64 {
     }
 }
 
-pub(crate) struct Queue {
+pub(crate) struct DriverStream {
     driver: Arc<Driver>,
     stream: ForkSafe<Arc<CudaStream>>,
     id: u64,
 }
 
-impl Queue {
+impl DriverStream {
     pub fn new(driver: &Arc<Driver>, stream: Arc<CudaStream>) -> Self {
         Self {
             driver: driver.clone(),
@@ -60,7 +60,7 @@ impl Queue {
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let (mut id, mut graph) = (0, ptr::null_mut());
         let handle = self.handle();
-        self.driver.ask_stream("cuStreamGetCaptureInfo", handle as usize > PER_THREAD, || {
+        self.driver.query_stream("cuStreamGetCaptureInfo", handle as usize > PER_THREAD, || {
             let (get, none) = (self.driver.library.get_capture_info, ptr::null_mut());
             // SAFETY: the stream is alive, and the pointers are to locals or optional.
             match unsafe { get(handle, &mut status, &mut id, &mut graph, none, none.cast()) } {
@@ -89,7 +89,7 @@ pub(crate) fn failed(why: &'static str) -> DeviceError {
 }
 
 // SAFETY: a CUDA stream runs in order, and its handle is unique while `self` keeps it alive.
-unsafe impl DeviceStream for Queue {
+unsafe impl DeviceStream for DriverStream {
     fn id(&self) -> u64 {
         self.id
     }
