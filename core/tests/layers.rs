@@ -1,4 +1,5 @@
-//! Reads the imports of every source file, and fails if a folder uses one that comes after it.
+//! Reads the imports of every source file of core and the backends, and fails if a top-level module
+//! uses one that comes after it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,9 +9,24 @@ const FOLDERS: [&str; 12] = [
     "transfer", "runtime",
 ];
 
-fn rank(folder: &str) -> Option<usize> {
-    FOLDERS.iter().position(|known| *known == folder)
-}
+const CUDA_MODULES: [&str; 11] = [
+    "error",
+    "library",
+    "driver",
+    "peers",
+    "driver_stream",
+    "pool",
+    "device",
+    "platform",
+    "buffer",
+    "view",
+    "stream",
+];
+
+const MOCK_MODULES: [&str; 15] = [
+    "error", "clock", "accesses", "contents", "host", "space", "mem_pool", "kernel", "schedule",
+    "capture", "machine", "driver", "stream", "pool", "device",
+];
 
 fn is_in_word(c: char) -> bool {
     c.is_alphanumeric() || c == '_'
@@ -26,17 +42,18 @@ fn after<'a>(word: &'a str, code: &'a str) -> impl Iterator<Item = &'a str> {
 
 /// The lines of a file that break the order. `path` starts below `src`.
 ///
-/// The only way out of a folder is `crate::` and another folder's name. The root re-exports from all
+/// The only way out of a module is `crate::` and another module's name. The root re-exports from all
 /// of them, so any other way to it would hide what is used.
-fn violations(path: &Path, source: &str) -> Vec<String> {
+fn violations(order: &[&str], path: &Path, source: &str) -> Vec<String> {
+    let rank = |module: &str| order.iter().position(|known| *known == module);
     let mut names: Vec<_> = path.iter().map(|name| name.to_str().unwrap()).collect();
-    let Some(own) = rank(names[0]) else {
-        return vec![format!("{} is in none of the listed folders", path.display())];
+    let Some(own) = rank(names[0].trim_end_matches(".rs")) else {
+        return vec![format!("{} is in none of the listed modules", path.display())];
     };
     names.pop_if(|name| *name == "mod.rs");
     let is_allowed = |rest: &str| {
-        let folder = rest.strip_prefix("::").and_then(|rest| rest.split(|c| !is_in_word(c)).next());
-        folder.and_then(rank).is_some_and(|used| used <= own)
+        let module = rest.strip_prefix("::").and_then(|rest| rest.split(|c| !is_in_word(c)).next());
+        module.and_then(rank).is_some_and(|used| used <= own)
     };
     // The last line of each inline module that is open, as rustfmt indents it.
     let mut ends = Vec::new();
@@ -65,17 +82,24 @@ fn files(path: PathBuf) -> Vec<PathBuf> {
     }
 }
 
-#[test]
-fn each_folder_imports_only_from_those_before_it() {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+#[track_caller]
+fn assert_imports_follow(package: &str, order: &[&str]) {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(package).join("src");
     let mut sources = files(root.clone());
     sources.retain(|file| file.extension() == Some("rs".as_ref()) && *file != root.join("lib.rs"));
-    assert!(sources.len() > FOLDERS.len());
+    assert!(sources.len() >= order.len());
     let check = |file: &PathBuf| {
-        violations(file.strip_prefix(&root).unwrap(), &fs::read_to_string(file).unwrap())
+        violations(order, file.strip_prefix(&root).unwrap(), &fs::read_to_string(file).unwrap())
     };
     let found: Vec<_> = sources.iter().flat_map(check).collect();
-    assert!(found.is_empty(), "the order is {FOLDERS:?}, but:\n{}", found.join("\n"));
+    assert!(found.is_empty(), "the order is {order:?}, but:\n{}", found.join("\n"));
+}
+
+#[test]
+fn each_module_imports_only_from_those_before_it() {
+    assert_imports_follow("core", &FOLDERS);
+    assert_imports_follow("backend-cuda", &CUDA_MODULES);
+    assert_imports_follow("backend-mock", &MOCK_MODULES);
 }
 
 #[test]
@@ -92,9 +116,11 @@ fn every_way_upward_is_caught() {
         ("pool/a.rs", "use super::super::host;", 1),
         ("pool/a.rs", "use super::{super::host, b};", 1),
         ("pool/mod.rs", "mod tests {\n}\nuse super::host;", 1),
+        ("pool.rs", "use crate::heap::Heap;\nmod tests {\n    use super::*;\n}", 0),
+        ("pool.rs", "use crate::host::HostPool;\nuse super::Runtime;", 2),
         ("other/a.rs", "", 1),
         ("loose.rs", "", 1),
     ] {
-        assert_eq!(violations(Path::new(path), source).len(), count, "{path}: {source}");
+        assert_eq!(violations(&FOLDERS, Path::new(path), source).len(), count, "{path}: {source}");
     }
 }
