@@ -314,7 +314,7 @@ unsafe impl Streams for Device {
     }
 
     fn owns(&self, stream: &dyn DeviceStream) -> bool {
-        let queue = (stream as &dyn Any).downcast_ref::<DriverStream>();
-        queue.is_some_and(|queue| self.driver.is_on(queue.cuda().context()))
+        let own = (stream as &dyn Any).downcast_ref::<DriverStream>();
+        own.is_some_and(|own| self.driver.is_on(own.cuda().context()))
     }
 }
