@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Tests the page of `tightfit explain --html` in Chromium: the one in $CHROMIUM, or else the one on
-# PATH. As root on Debian it installs one if there is none.
+# PATH. As root on Debian it installs one if there is none. It builds the command, unless
+# $TIGHTFIT_COMMAND names one.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=target/ci-tools/browser
@@ -13,6 +14,8 @@ fi
     python3 -m venv "$python"
     "$python/bin/pip" install --quiet playwright pytest
 }
-cargo build --locked -p tightfit-cli
-export TIGHTFIT_COMMAND=${CARGO_TARGET_DIR:-$PWD/target}/debug/tightfit
+if [ -z "${TIGHTFIT_COMMAND:-}" ]; then
+    cargo build --locked -p tightfit-cli
+    export TIGHTFIT_COMMAND=${CARGO_TARGET_DIR:-$PWD/target}/debug/tightfit
+fi
 "$python/bin/python" -B -m pytest --quiet -p no:cacheprovider cli/tests/browser "$@"
