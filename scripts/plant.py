@@ -37,9 +37,9 @@ FAULTS = [
     ),
     Fault(
         "a free forgets the other streams",
-        "pool/blocks.rs",
-        "if users.fences.is_empty() && users.graphs.is_empty() {",
-        "if users.graphs.is_empty() {",
+        "pool/deferred.rs",
+        "self.fences.is_empty() && self.graphs.is_empty()",
+        "self.graphs.is_empty()",
         "random_programs",
     ),
     Fault(
@@ -51,7 +51,7 @@ FAULTS = [
     ),
     Fault(
         "a view is unmapped early",
-        "pool/views.rs",
+        "vm/views.rs",
         "f.iter().all(Fence::is_done)",
         "!f.is_empty()",
         "policy",
@@ -68,7 +68,8 @@ FAULTS = [
         "order/timeline.rs",
         "let closed = self.open.advance();\n"
         "        let event = external::record_uncaptured(&*self.stream)?;",
-        "let event = external::record_uncaptured(&*self.stream)?;\nlet closed = self.open.advance();",
+        "let event = external::record_uncaptured(&*self.stream)?;\n"
+        "let closed = self.open.advance();",
         "loom",
     ),
     Fault(
@@ -80,9 +81,9 @@ FAULTS = [
     ),
     Fault(
         "a free wakes nobody",
-        "pool/blocks.rs",
-        "Then::Wake => self.wake_starved(),",
+        "pool/shard.rs",
         "Then::Wake => {}",
+        "Then::Wake => return,",
         "loom",
     ),
 ]

@@ -8,9 +8,10 @@
 //! | `base` | Sizes, shapes, errors and reports; locks, waiting and our threads; the loom and defmt switches |
 //! | `device` | The backend traits and their contracts |
 //! | `heap` | Exact best fit and coalescing. Pure: no lock, no device |
-//! | `order` | Tickets and fences; other libraries' streams; what is done once a fence has passed |
-//! | `vm` | What stands behind addresses: the regions, and their visitors |
-//! | `pool` | Device memory: growth, page moves, stream order, trim |
+//! | `order` | Tickets, fences and lanes; other libraries' streams; what is done once a fence has passed |
+//! | `vm` | The page table, and the mapper that calls the driver |
+//! | `arena` | One heap over one source of memory: where blocks go, and when pages move. Pure |
+//! | `pool` | The limit, the table of live blocks, the out-of-memory ladder, and shards for busy threads |
 //! | `host` | Host memory, pinned and plain |
 //! | `debug` | Guards, poison, leaks and the trace; verdicts, for a runtime and for the `tightfit` command |
 //! | `handles` | Streams, buffers, leases and private pools, and what they share |
@@ -23,6 +24,7 @@ extern crate alloc;
 #[cfg(any(feature = "std", test))]
 extern crate std;
 
+mod arena;
 mod base;
 mod debug;
 mod device;
@@ -35,6 +37,7 @@ mod runtime;
 mod transfer;
 mod vm;
 
+pub use arena::{AllocatorKind, Slack};
 pub use base::addr::{ByteSize, gib, kib, mib};
 pub use base::error::{
     DeviceError, DeviceErrorKind, DriverPoolUsage, Error, OutOfMemory, OutOfMemoryKind, Result,
@@ -52,7 +55,7 @@ pub use handles::lease::Lease;
 pub use handles::private::PrivatePool;
 pub use handles::stream::Stream;
 pub use host::{HostBuffer, HostPool, HostPools, HostPoolsBuilder, HostStats};
-pub use pool::{AllocatorKind, Slack, Stats};
+pub use pool::Stats;
 #[doc(hidden)]
 pub use pool::{Extent, ExtentState};
 pub use runtime::Runtime;

@@ -6,6 +6,8 @@ use super::error::{Error, Result};
 
 /// Every block's address and size is a multiple of this.
 pub(crate) const QUANTUM: u64 = 256;
+/// The largest alignment that all blocks can have.
+pub(crate) const MAX_QUANTUM: u64 = 4096;
 /// The strictest alignment that can be asked for.
 pub(crate) const MAX_ALIGN: u64 = mib(2);
 /// No device is taken to be larger, so sums and small multiples of sizes cannot overflow.
@@ -49,6 +51,14 @@ pub(crate) const fn round_up(value: u64, unit: u64) -> u64 {
 #[inline]
 pub(crate) const fn round_down(value: u64, unit: u64) -> u64 {
     value & !(unit - 1)
+}
+
+/// Peaks rarely rise once a job is warm, so a branch costs less than always storing.
+#[inline(always)]
+pub(crate) fn raise(peak: &mut u64, now: u64) {
+    if now > *peak {
+        *peak = now;
+    }
 }
 
 /// The addresses from `start` up to, but not including, `end`.

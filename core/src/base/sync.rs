@@ -45,6 +45,18 @@ pub(crate) fn pause(time: core::time::Duration) {
     if IS_MODEL || time.as_micros() < 50 { thread::yield_now() } else { std::thread::sleep(time) }
 }
 
+/// Nanoseconds since the first call. Without std, and in a model, time stands still.
+pub(crate) fn nanos() -> u64 {
+    #[cfg(all(feature = "std", not(loom)))]
+    {
+        static START: std::sync::LazyLock<std::time::Instant> =
+            std::sync::LazyLock::new(std::time::Instant::now);
+        START.elapsed().as_nanos() as u64
+    }
+    #[cfg(not(all(feature = "std", not(loom))))]
+    0
+}
+
 pub(crate) fn is_panicking() -> bool {
     #[cfg(feature = "std")]
     return std::thread::panicking();
@@ -78,13 +90,16 @@ impl<T> Lock<T> {
     #[cfg(not(loom))]
     #[inline(always)]
     pub fn with<R>(&self, section: impl FnOnce(&mut T) -> R) -> R {
-        #[cfg(all(feature = "std", debug_assertions))]
-        let _held = {
-            assert!(!HELD.replace(true), "locks must not nest");
-            OnDrop(|| HELD.set(false))
-        };
-        let mut guard = self.inner.try_lock().unwrap_or_else(|| self.contend());
-        section(&mut guard)
+        enter(&mut *self.inner.try_lock().unwrap_or_else(|| self.contend()), section)
+    }
+
+    /// `None` if another thread holds it. A model waits instead.
+    #[inline(always)]
+    pub fn try_with<R>(&self, section: impl FnOnce(&mut T) -> R) -> Option<R> {
+        #[cfg(loom)]
+        return Some(self.with(section));
+        #[cfg(not(loom))]
+        Some(enter(&mut *self.inner.try_lock()?, section))
     }
 
     #[cfg(not(loom))]
@@ -104,6 +119,17 @@ impl<T> Lock<T> {
             thread::sleep(core::time::Duration::from_micros(20));
         }
     }
+}
+
+#[cfg(not(loom))]
+#[inline(always)]
+fn enter<T, R>(value: &mut T, section: impl FnOnce(&mut T) -> R) -> R {
+    #[cfg(all(feature = "std", debug_assertions))]
+    let _held = {
+        assert!(!HELD.replace(true), "locks must not nest");
+        OnDrop(|| HELD.set(false))
+    };
+    section(value)
 }
 
 /// Whether this thread is inside one of tightfit's locks. Only debug builds with std can tell.

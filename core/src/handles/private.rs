@@ -3,11 +3,12 @@
 use alloc::sync::Arc;
 use core::fmt;
 
+use crate::arena::Owner;
 use crate::base::addr::QUANTUM;
 use crate::base::error::Result;
 use crate::handles::shared::Shared;
 use crate::handles::stream::Stream;
-use crate::pool::{Owner, PrivateKey};
+use crate::order::lanes::PrivateKey;
 
 /// Raw memory for graphs. Buffers need none: they notice a capture by themselves.
 ///

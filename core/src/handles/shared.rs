@@ -4,15 +4,15 @@ use alloc::boxed::Box;
 use alloc::sync::Weak;
 use alloc::vec::Vec;
 
-use crate::base::error::{Error, OutOfMemory, OutOfMemoryKind, Result};
+use crate::base::error::{Error, OutOfMemoryKind, Result};
 use crate::base::once::OnceMap;
-use crate::base::report::{Allocation, Caller};
+use crate::base::report::Caller;
 use crate::base::shape::Shape;
 use crate::base::sync::Lock;
 use crate::debug::explain::Explanation;
 use crate::debug::inspect::{Inspection, Inspector};
 use crate::host::{HostPool, HostPools};
-use crate::pool::{Pool, Request, Stats};
+use crate::pool::{Pool, Request};
 
 /// Some programs run out of memory as a matter of course, so an error sorts no more blocks than this.
 const MAX_BRIEFED: u64 = 50_000;
@@ -22,6 +22,8 @@ pub(crate) type ShapeHook = Box<dyn Fn(&Shape) -> Shape + Send + Sync>;
 pub(crate) struct Shared {
     pub pool: Pool,
     pub inspector: Option<Box<Inspector>>,
+    /// Whether requests may take the pool's warm path: there is one, and no inspector.
+    pub is_plain: bool,
     pub host_pools: HostPools,
     /// The pinned pool of the device's node.
     pub staging: HostPool,
@@ -47,35 +49,14 @@ impl Shared {
         inspection.ok_or(Error::Unsupported(why.into()))
     }
 
-    pub fn allocation(&self, addr: u64) -> Option<Allocation> {
-        self.inspection().map_or_else(|| self.pool.allocation(addr), |i| i.allocation(addr))
-    }
-
-    /// In no useful order.
-    pub fn list_allocations(&self, into: &mut Vec<Allocation>) {
-        match self.inspection() {
-            None => self.pool.allocations(into),
-            Some(inspection) => inspection.allocations(into),
-        }
-    }
-
-    /// As the user counts.
-    pub fn visible_stats(&self) -> Stats {
-        self.inspection().map_or_else(|| self.pool.stats(), |inspection| inspection.stats())
-    }
-
     /// Serves what the warm path could not.
     #[inline(never)]
     pub fn allocate_fully(&self, request: Request<'_>, caller: Caller) -> Result<u64> {
         match self.inspection() {
-            None => self.pool.allocate(request),
+            None => self.pool.allocate(&request),
             Some(inspection) => inspection.allocate(request, caller),
         }
         .map_err(|error| self.brief(error))
-    }
-
-    pub fn explain(&self, blocks: Vec<Allocation>, failure: Option<&OutOfMemory>) -> Explanation {
-        Explanation::of(&self.pool, self.visible_stats(), blocks, failure)
     }
 
     /// Adds what holds the memory to an error that it ran out, if the host has room to work that out.
@@ -84,10 +65,10 @@ impl Shared {
         if let Error::OutOfMemory(report) = &mut error
             && report.kind != OutOfMemoryKind::NeverFits
         {
-            let (count, mut blocks) = (self.visible_stats().live_allocations, Vec::new());
+            let (count, mut blocks) = (self.pool.stats().live_allocations, Vec::new());
             if count <= MAX_BRIEFED && blocks.try_reserve_exact(count as usize).is_ok() {
-                self.list_allocations(&mut blocks);
-                report.brief = self.explain(blocks, Some(report)).brief();
+                self.pool.records(&mut blocks, |record| record.facts);
+                report.brief = Explanation::of(&self.pool, blocks, Some(report)).brief();
             }
         }
         error
@@ -95,9 +76,8 @@ impl Shared {
 
     /// Follows a wait of the user's: does what was put off until some work was done.
     pub fn after_wait(&self, waited: Result<()>) -> Result<()> {
-        let caught_up =
-            || self.inspection().map_or(Ok(()), |i| i.catch_up().and_then(|()| self.pool.shed()));
-        self.pool.observe(waited.and_then(|()| caught_up()))
+        let caught_up = || self.inspection().map_or(Ok(()), Inspection::catch_up);
+        self.pool.observe(waited.and_then(|()| caught_up()).and_then(|()| self.pool.release_idle()))
     }
 }
 

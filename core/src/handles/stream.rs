@@ -7,15 +7,16 @@ use core::panic::Location;
 
 use bytemuck::Pod;
 
+use crate::arena::Owner;
 use crate::base::addr::QUANTUM;
 use crate::base::error::{Error, Result, same_length};
 use crate::base::report::Caller;
 use crate::device::DeviceStream;
 use crate::handles::buffer::{Access, Buffer};
 use crate::handles::shared::Shared;
-use crate::heap::LaneId;
+use crate::order::lanes::{LaneId, PrivateKey};
 use crate::order::timeline::{Capture, Timeline};
-use crate::pool::{Owner, PrivateKey, Request};
+use crate::pool::Request;
 
 /// An ordered queue of device work, and the place where memory is allocated.
 ///
@@ -89,11 +90,7 @@ impl Stream {
     /// Notes that this stream uses a raw allocation of another, so that its memory is not reused
     /// before the work that this stream has queued at the time of the free. Address 0 is ignored.
     pub fn mark_use(&self, addr: u64) -> Result<()> {
-        match self.shared.inspection() {
-            _ if addr == 0 => Ok(()),
-            Some(inspection) => inspection.mark_use(addr, &self.timeline),
-            None => self.shared.pool.mark_use(addr, &self.timeline),
-        }
+        if addr == 0 { Ok(()) } else { self.shared.pool.mark_use(addr, &self.timeline) }
     }
 
     /// `private` is a lane of a private pool.
@@ -105,16 +102,17 @@ impl Stream {
         (bytes, align): (u64, u64),
         caller: Caller,
     ) -> Result<u64> {
-        let (lane, quantum) = (private.unwrap_or(self.lane), self.shared.pool.config.quantum);
-        if (align == QUANTUM || align == quantum)
-            && self.shared.inspector.is_none()
-            && let Some(addr) = self.shared.pool.allocate_warm(lane, bytes, owner)
+        let Self { shared, timeline, lane } = self;
+        if (align == QUANTUM || align == shared.pool.config.quantum)
+            && shared.is_plain
+            && private.is_none()
+            && let Some(addr) = shared.pool.allocate_warm(*lane, timeline, bytes, owner)
         {
             return Ok(addr.get());
         }
-        let (timeline, private) = (&self.timeline, private.is_some());
+        let (lane, is_private, margins) = (private.unwrap_or(*lane), private.is_some(), (0, 0));
         let request =
-            Request { bytes, align, quantum, owner, lane, timeline, private, layer: None };
+            Request { bytes, align, owner, lane, timeline, is_private, margins, flush: None };
         self.shared.allocate_fully(request, caller)
     }
 

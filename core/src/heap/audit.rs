@@ -1,6 +1,6 @@
 //! Checks every invariant of the heap, in time linear in its chunks.
 
-use super::{ChunkId, Heap, LaneId, bins, tree};
+use super::{ChunkId, Heap, ListId, bins, tree};
 use crate::base::addr::QUANTUM;
 
 /// `Err` with the broken rule unless it holds.
@@ -24,22 +24,22 @@ impl<T: Copy + Default> Heap<T> {
             if let Some(next) = chunk.next.get().map(|next| &self[next]) {
                 ensure(next.prev == id, "links are mutual")?;
                 ensure(next.addr == chunk.span().end, "chunks tile their span")?;
-                ensure(next.lane != chunk.lane || next.lane == LaneId::TAKEN, "lanes coalesce")?;
+                ensure(next.list != chunk.list || next.list == ListId::TAKEN, "lists coalesce")?;
             }
-            unbinned += usize::from(chunk.lane != LaneId::TAKEN);
+            unbinned += usize::from(chunk.list != ListId::TAKEN);
         }
-        for lane in (0..self.lanes.len() as u32).map(LaneId) {
+        for list in (0..self.lists.len() as u32).map(ListId) {
             let mut last = 0;
-            for id in self.at_least(lane, 0) {
+            for id in self.at_least(list, 0) {
                 let chunk = &self[id];
-                ensure(chunk.lane == lane, "bins hold their own lane")?;
+                ensure(chunk.list == list, "bins hold their own list")?;
                 ensure(last <= chunk.size, "bins are in order")?;
                 ensure(
                     (last == chunk.size) == (chunk.bin == tree::FOLLOWER),
                     "a size has one node",
                 )?;
                 let is_linked = |next: ChunkId| self[next].children[tree::LEFT] == id;
-                ensure(chunk.link.get().is_none_or(is_linked), "list links are mutual")?;
+                ensure(chunk.link.get().is_none_or(is_linked), "ties' links are mutual")?;
                 if chunk.bin != tree::FOLLOWER {
                     ensure(chunk.bin as usize == bins::bin_of(chunk.size), "bins hold their size")?;
                     let is_below = |child: &ChunkId| {
@@ -50,7 +50,7 @@ impl<T: Copy + Default> Heap<T> {
                 last = chunk.size;
                 unbinned = unbinned.checked_sub(1).ok_or("only free chunks are binned")?;
             }
-            ensure(self.largest(lane) == last, "the bitmaps match the bins")?;
+            ensure(self.largest(list) == last, "the bitmaps match the bins")?;
         }
         ensure(unbinned == 0, "every free chunk is binned")
     }

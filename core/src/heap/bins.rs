@@ -1,7 +1,9 @@
-//! One lane's free chunks, by size: 64 bins to each power of two, under two levels of bitmaps.
+//! One list's free chunks, by size: 64 bins to each power of two, under two levels of bitmaps.
 //!
 //! The search looks into the request's own bin rather than rounding up past it, because jobs repeat
 //! their sizes, and a chunk of exactly the size asked must be found.
+
+use core::iter::{from_fn, successors};
 
 use super::slab::{ChunkId, Chunks};
 use super::tree::{self, LEFT, RIGHT};
@@ -89,9 +91,25 @@ impl Bins {
     }
 
     pub fn largest<T>(&self, chunks: &Chunks<T>) -> Option<ChunkId> {
-        let row = self.summary.checked_ilog2()? as usize;
-        let bin = row * ROW + self.rows[row].ilog2() as usize;
-        Some(tree::extreme(chunks, self.roots[bin], RIGHT))
+        Some(tree::extreme(chunks, self.roots[self.falling().next()?], RIGHT))
+    }
+
+    /// Within a bin, smallest first.
+    pub fn largest_first<T>(&self, chunks: &Chunks<T>) -> impl Iterator<Item = ChunkId> {
+        self.falling().flat_map(move |bin| {
+            let first = tree::extreme(chunks, self.roots[bin], LEFT);
+            successors(Some(first), move |&id| self.after(chunks, id))
+                .take_while(move |&id| bin_of(chunks[id].size) == bin)
+        })
+    }
+
+    /// The bins that hold a chunk, from the last down.
+    fn falling(&self) -> impl Iterator<Item = usize> {
+        let ones = |mut bits: u64| {
+            from_fn(move || bits.checked_ilog2().inspect(|top| bits ^= 1 << top))
+                .map(|top| top as usize)
+        };
+        ones(self.summary).flat_map(move |row| ones(self.rows[row]).map(move |bin| row * ROW + bin))
     }
 
     fn smallest_above<T>(&self, chunks: &Chunks<T>, bin: usize) -> Option<ChunkId> {

@@ -102,20 +102,20 @@ mod tests {
             let mut heap = Heap::<()>::new();
             for i in 0..3000 {
                 let id = heap.add_span(Span::at(0x7f00_0000_0000 + i * stride, 256));
-                heap.list(id, 0, ());
+                heap.register(id, 0, 0, ());
             }
             let lengths = heap
-                .listed
+                .registered
                 .buckets
                 .iter()
                 .map(|&head| super::chain(heap.slab.chunks(), head).count());
             assert!(lengths.max().is_some_and(|longest| longest <= 6), "{stride}");
             // Blocks that come and go do not make it grow.
             for _ in 0..5000 {
-                let id = heap.unlist(0x7f00_0000_0000, |()| true).unwrap();
-                heap.list(id, 0, ());
+                let id = heap.unregister(0x7f00_0000_0000, |()| true).unwrap();
+                heap.register(id, 0, 0, ());
             }
-            assert_eq!(heap.listed.buckets.len(), 16384);
+            assert_eq!(heap.registered.buckets.len(), 16384);
         }
     }
 }

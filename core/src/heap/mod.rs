@@ -1,16 +1,16 @@
 //! Exact best fit with coalescing. Pure: no lock, no device, no unsafe.
 //!
 //! ```text
-//!  address order   [ free, lane 2 ]-[ taken ]-[ free, lane 2 ]-[ free, lane 0 ]-[ taken ]
+//!  address order   [ free, list 2 ]-[ taken ]-[ free, list 2 ]-[ free, list 0 ]-[ taken ]
 //!                          |                          |                |
-//!  lane 2 bins     bitmap -> bin -> tree of sizes -> equal chunks      lane 0 bins
+//!  list 2 bins     bitmap -> bin -> tree of sizes -> equal chunks      list 0 bins
 //! ```
 //!
-//! Chunks tile each span that was added, and spans never join. A free chunk is in one *lane*, and
-//! merges only with neighbours of that lane. It carries a *stamp*, and a merged chunk takes the
-//! larger one. What lanes and stamps mean is the caller's business.
+//! Chunks tile each span that was added, and spans never join. A free chunk is in one *free list*, and
+//! merges only with neighbours of that list. It carries a *stamp*, and a merged chunk takes the
+//! larger one. What lists and stamps mean is the caller's business.
 //!
-//! Always true: no two neighbours are free in the same lane, and every free chunk is in the bin of
+//! Always true: no two neighbours are free in the same list, and every free chunk is in the bin of
 //! its size.
 
 #![forbid(unsafe_code)]
@@ -28,16 +28,16 @@ use alloc::vec::Vec;
 pub(crate) use audit::ensure;
 use bins::Bins;
 use index::AddressIndex;
-use slab::Slab;
-pub(crate) use slab::{Chunk, ChunkId, LaneId};
+pub(crate) use slab::{Chunk, ChunkId, ListId};
+use slab::{Chunks, Editor, Slab};
 
 use crate::base::addr::{QUANTUM, Span};
 
 /// `T` is what the caller keeps with each taken chunk.
 pub(crate) struct Heap<T> {
     slab: Slab<T>,
-    listed: AddressIndex,
-    lanes: Vec<Bins>,
+    registered: AddressIndex,
+    lists: Vec<Bins>,
 }
 
 impl<T: Copy + Default> core::ops::Index<ChunkId> for Heap<T> {
@@ -51,12 +51,12 @@ impl<T: Copy + Default> core::ops::Index<ChunkId> for Heap<T> {
 
 impl<T: Copy + Default> Heap<T> {
     pub fn new() -> Self {
-        Self { slab: Slab::new(), listed: AddressIndex::new(), lanes: Vec::new() }
+        Self { slab: Slab::new(), registered: AddressIndex::new(), lists: Vec::new() }
     }
 
-    pub fn add_lane(&mut self) -> LaneId {
-        self.lanes.push(Bins::new());
-        LaneId(self.lanes.len() as u32 - 1)
+    pub fn add_list(&mut self) -> ListId {
+        self.lists.push(Bins::new());
+        ListId(self.lists.len() as u32 - 1)
     }
 
     /// Adds a span as one taken chunk with no neighbours.
@@ -66,31 +66,32 @@ impl<T: Copy + Default> Heap<T> {
 
     /// Forgets a taken chunk that has no neighbours.
     pub fn remove_span(&mut self, id: ChunkId) {
-        debug_assert!(self[id].is_whole_span() && self[id].lane == LaneId::TAKEN);
+        debug_assert!(self[id].is_whole_span() && self[id].list == ListId::TAKEN);
         self.slab.edit().remove(id);
     }
 
-    /// Labels a taken chunk, and lists it under its address until `unlist`.
+    /// Registers a taken chunk under its address, with a stamp, a [word](Chunk::word) and a tag.
     #[inline(always)]
-    pub fn list(&mut self, id: ChunkId, stamp: u64, tag: T) {
+    pub fn register(&mut self, id: ChunkId, stamp: u64, word: u64, tag: T) {
         let chunks = self.slab.edit().chunks;
         (chunks[id].stamp, chunks[id].tag) = (stamp, tag);
-        self.listed.insert(chunks, id);
+        chunks[id].children = [word as u32, (word >> 32) as u32].map(ChunkId);
+        self.registered.insert(chunks, id);
     }
 
-    /// Ends the listing of the chunk at `addr`, if its tag is accepted. It stays taken.
+    /// Unregisters the chunk at `addr`, if its tag is accepted. It stays taken.
     #[inline(always)]
-    pub fn unlist(&mut self, addr: u64, accept: impl Fn(&T) -> bool) -> Option<ChunkId> {
-        self.listed.remove(self.slab.edit().chunks, addr, accept)
+    pub fn unregister(&mut self, addr: u64, accept: impl Fn(&T) -> bool) -> Option<ChunkId> {
+        self.registered.remove(self.slab.edit().chunks, addr, accept)
     }
 
-    /// The listed chunk at `addr`.
+    /// The registered chunk at `addr`.
     pub fn find(&self, addr: u64) -> Option<ChunkId> {
-        self.listed.find(self.slab.chunks(), addr)
+        self.registered.find(self.slab.chunks(), addr)
     }
 
-    pub fn listed(&self) -> impl Iterator<Item = ChunkId> {
-        self.listed.ids(self.slab.chunks())
+    pub fn registered(&self) -> impl Iterator<Item = ChunkId> {
+        self.registered.ids(self.slab.chunks())
     }
 
     pub fn tag_mut(&mut self, id: ChunkId) -> &mut T {
@@ -98,54 +99,61 @@ impl<T: Copy + Default> Heap<T> {
     }
 
     #[inline(always)]
-    pub fn is_empty(&self, lane: LaneId) -> bool {
-        self.lanes[lane.index()].is_empty()
+    pub fn is_empty(&self, list: ListId) -> bool {
+        self.lists[list.index()].is_empty()
     }
 
-    /// The smallest chunk of the lane that holds `size`. The lowest wins a tie of up to nine.
+    /// The smallest chunk of the list that holds `size`. The lowest wins a tie of up to nine.
     #[inline(always)]
-    pub fn best_fit(&self, lane: LaneId, size: u64) -> Option<ChunkId> {
-        self.lanes[lane.index()].best_fit(self.slab.chunks(), size.max(QUANTUM))
+    pub fn best_fit(&self, list: ListId, size: u64) -> Option<ChunkId> {
+        self.lists[list.index()].best_fit(self.slab.chunks(), size.max(QUANTUM))
     }
 
-    /// The size of the lane's largest chunk, or 0.
-    pub fn largest(&self, lane: LaneId) -> u64 {
-        self.lanes[lane.index()].largest(self.slab.chunks()).map_or(0, |id| self[id].size)
+    /// The size of the list's largest chunk, or 0.
+    pub fn largest(&self, list: ListId) -> u64 {
+        self.lists[list.index()].largest(self.slab.chunks()).map_or(0, |id| self[id].size)
     }
 
-    /// The lane's chunks of at least `size`, smallest first.
-    pub fn at_least(&self, lane: LaneId, size: u64) -> impl Iterator<Item = ChunkId> {
-        let bins = &self.lanes[lane.index()];
-        core::iter::successors(self.best_fit(lane, size), |&id| bins.after(self.slab.chunks(), id))
+    /// The list's chunks of at least `size`, smallest first.
+    pub fn at_least(&self, list: ListId, size: u64) -> impl Iterator<Item = ChunkId> {
+        let bins = &self.lists[list.index()];
+        core::iter::successors(self.best_fit(list, size), |&id| bins.after(self.slab.chunks(), id))
     }
 
-    /// The best fit, except that a chunk followed by one of the lane `open` could grow, and so counts
+    /// The list's chunks, from the bin of the largest down.
+    pub fn largest_first(&self, list: ListId) -> impl Iterator<Item = ChunkId> {
+        self.lists[list.index()].largest_first(self.slab.chunks())
+    }
+
+    /// The best fit, except that a chunk followed by one of the list `open` could grow, and so counts
     /// as larger than the next best. `size` is at least a quantum.
     #[inline(always)]
-    pub fn choose(&self, lane: LaneId, size: u64, open: LaneId) -> Option<ChunkId> {
-        let (chunks, bins) = (self.slab.chunks(), &self.lanes[lane.index()]);
-        let id = bins.best_fit(chunks, size)?;
-        Some(if chunks[chunks[id].next].lane == open {
-            bins.after(chunks, id).unwrap_or(id)
-        } else {
-            id
-        })
+    pub fn choose(&self, list: ListId, size: u64, open: ListId) -> Option<ChunkId> {
+        choose(self.slab.chunks(), &self.lists[list.index()], size, open)
     }
 
-    /// Takes `size` bytes from the start of a free chunk of `lane`. The id then names those.
+    /// Takes up to `size` bytes from the start of a free chunk of `list`. The id then names those.
     #[inline(always)]
-    pub fn take_start(&mut self, lane: LaneId, id: ChunkId, size: u64) {
-        let (mut slab, bins) = (self.slab.edit_with_spare(), &mut self.lanes[lane.index()]);
-        bins.remove(slab.chunks, id);
-        if slab.chunks[id].size > size {
-            let rest = slab.split(id, size);
-            bins.insert(slab.chunks, rest);
-        }
-        slab.chunks[id].lane = LaneId::TAKEN;
+    pub fn take_start(&mut self, list: ListId, id: ChunkId, size: u64) {
+        take_start(self.slab.edit_with_spare(), &mut self.lists[list.index()], id, size);
     }
 
-    /// Takes exactly `span` as one chunk. It lies in free chunks, of any lanes, at or after `from`.
-    /// What is left of them keeps its lane and stamp, and `from` still names the chunk at its
+    /// Chooses for `size`, and takes up to `most`. In one call, the pointers stay in registers.
+    #[inline(always)]
+    pub fn take_chosen(
+        &mut self,
+        list: ListId,
+        (size, most): (u64, u64),
+        open: ListId,
+    ) -> Option<ChunkId> {
+        let (slab, bins) = (self.slab.edit_with_spare(), &mut self.lists[list.index()]);
+        let id = choose(slab.chunks, bins, size, open)?;
+        take_start(slab, bins, id, most);
+        Some(id)
+    }
+
+    /// Takes exactly `span` as one chunk. It lies in free chunks, of any lists, at or after `from`.
+    /// What is left of them keeps its list and stamp, and `from` still names the chunk at its
     /// address.
     pub fn take(&mut self, from: ChunkId, span: Span) -> ChunkId {
         let mut id = from;
@@ -161,55 +169,80 @@ impl<T: Copy + Default> Heap<T> {
         while self[id].span().end < span.end {
             let next = self[id].next;
             self.unbin(next);
-            // The last chunk's lane and stamp are the ones that its remainder needs.
-            let Chunk { lane, stamp, .. } = self[next];
+            // The last chunk's list and stamp are the ones that its remainder needs.
+            let Chunk { list, stamp, .. } = self[next];
             let mut slab = self.slab.edit();
             slab.join(id, next);
-            (slab.chunks[id].lane, slab.chunks[id].stamp) = (lane, stamp);
+            (slab.chunks[id].list, slab.chunks[id].stamp) = (list, stamp);
         }
         if self[id].size > span.len() {
             let rest = self.slab.edit_with_spare().split(id, span.len());
             self.bin(rest);
         }
-        self.slab.edit().chunks[id].lane = LaneId::TAKEN;
+        self.slab.edit().chunks[id].list = ListId::TAKEN;
         id
     }
 
-    /// Frees a taken chunk that is not listed into a lane. Its id is no longer valid.
+    /// Cuts a taken chunk down to `size`, and returns the rest as another.
+    pub fn split(&mut self, id: ChunkId, size: u64) -> ChunkId {
+        self.slab.edit_with_spare().split(id, size)
+    }
+
+    /// Frees a taken chunk that is not registered into a list. Its id is no longer valid.
     #[inline(always)]
-    pub fn free(&mut self, mut id: ChunkId, lane: LaneId, mut stamp: u64) {
-        let (mut slab, bins) = (self.slab.edit(), &mut self.lanes[lane.index()]);
+    pub fn free(&mut self, mut id: ChunkId, list: ListId, mut stamp: u64) {
+        let (mut slab, bins) = (self.slab.edit(), &mut self.lists[list.index()]);
         let Chunk { prev, next, .. } = slab.chunks[id];
-        debug_assert!(slab.chunks[id].lane == LaneId::TAKEN);
-        if slab.chunks[next].lane == lane {
+        debug_assert!(slab.chunks[id].list == ListId::TAKEN);
+        if slab.chunks[next].list == list {
             stamp = stamp.max(slab.chunks[next].stamp);
             bins.remove(slab.chunks, next);
             slab.join(id, next);
         }
-        if slab.chunks[prev].lane == lane {
+        if slab.chunks[prev].list == list {
             stamp = stamp.max(slab.chunks[prev].stamp);
             bins.remove(slab.chunks, prev);
             slab.join(prev, id);
             id = prev;
         }
-        (slab.chunks[id].lane, slab.chunks[id].stamp) = (lane, stamp);
+        (slab.chunks[id].list, slab.chunks[id].stamp) = (list, stamp);
         bins.insert(slab.chunks, id);
     }
 
-    /// Moves a free chunk to another lane. The ids of its old lane's other chunks stay valid.
-    pub fn relane(&mut self, id: ChunkId, lane: LaneId, stamp: u64) {
+    /// Moves a free chunk to another list. The ids of its old list's other chunks stay valid.
+    pub fn relist(&mut self, id: ChunkId, list: ListId, stamp: u64) {
         self.unbin(id);
-        self.slab.edit().chunks[id].lane = LaneId::TAKEN;
-        self.free(id, lane, stamp);
+        self.slab.edit().chunks[id].list = ListId::TAKEN;
+        self.free(id, list, stamp);
     }
 
     fn bin(&mut self, id: ChunkId) {
-        let lane = self[id].lane;
-        self.lanes[lane.index()].insert(self.slab.edit().chunks, id);
+        let list = self[id].list;
+        self.lists[list.index()].insert(self.slab.edit().chunks, id);
     }
 
     fn unbin(&mut self, id: ChunkId) {
-        let lane = self[id].lane;
-        self.lanes[lane.index()].remove(self.slab.edit().chunks, id);
+        let list = self[id].list;
+        self.lists[list.index()].remove(self.slab.edit().chunks, id);
     }
+}
+
+#[inline(always)]
+fn choose<T>(chunks: &Chunks<T>, bins: &Bins, size: u64, open: ListId) -> Option<ChunkId> {
+    let id = bins.best_fit(chunks, size)?;
+    Some(if chunks[chunks[id].next].list == open {
+        bins.after(chunks, id).unwrap_or(id)
+    } else {
+        id
+    })
+}
+
+#[inline(always)]
+fn take_start<T: Copy>(mut slab: Editor<'_, T>, bins: &mut Bins, id: ChunkId, size: u64) {
+    bins.remove(slab.chunks, id);
+    if slab.chunks[id].size > size {
+        let rest = slab.split(id, size);
+        bins.insert(slab.chunks, rest);
+    }
+    slab.chunks[id].list = ListId::TAKEN;
 }

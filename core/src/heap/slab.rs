@@ -21,12 +21,12 @@ impl ChunkId {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct LaneId(pub u32);
+pub(crate) struct ListId(pub u32);
 
-impl LaneId {
-    /// The lane of a chunk that is not free.
+impl ListId {
+    /// The list of a chunk that is not free.
     pub const TAKEN: Self = Self(u32::MAX);
-    /// The lane of a record that stands for no chunk.
+    /// The list of a record that stands for no chunk.
     pub(super) const SPARE: Self = Self(u32::MAX - 1);
 
     #[inline(always)]
@@ -42,7 +42,7 @@ pub(crate) struct Chunk<T> {
     pub addr: u64,
     pub size: u64,
     pub stamp: u64,
-    pub lane: LaneId,
+    pub list: ListId,
     /// The neighbour that ends at `addr`.
     pub prev: ChunkId,
     /// The neighbour that starts at this chunk's end. In a spare record, the next spare.
@@ -50,7 +50,7 @@ pub(crate) struct Chunk<T> {
     /// While free: its bin, and its children in that bin's tree.
     pub(super) bin: u32,
     pub(super) children: [ChunkId; 2],
-    /// While free, the next chunk of its size. While listed, the next in its chain of the index.
+    /// While free, the next chunk of its size. While registered, the next in its chain of the index.
     pub(super) link: ChunkId,
     pub tag: T,
 }
@@ -59,6 +59,12 @@ impl<T> Chunk<T> {
     #[inline(always)]
     pub fn span(&self) -> Span {
         Span::at(self.addr, self.size)
+    }
+
+    /// What a taken chunk was registered with. It is kept in the tree links, which are idle then.
+    #[inline(always)]
+    pub fn word(&self) -> u64 {
+        u64::from(self.children[0].0) | u64::from(self.children[1].0) << 32
     }
 
     pub fn is_whole_span(&self) -> bool {
@@ -93,7 +99,7 @@ pub(super) struct Slab<T> {
 
 impl<T: Copy + Default> Slab<T> {
     pub fn new() -> Self {
-        let none = Chunk { lane: LaneId::TAKEN, ..Chunk::default() };
+        let none = Chunk { list: ListId::TAKEN, ..Chunk::default() };
         Self { records: vec![none], spare: ChunkId::NONE }
     }
 
@@ -125,14 +131,14 @@ impl<T: Copy + Default> Slab<T> {
             self.records.reserve_exact(len / 4 + 16);
         }
         self.spare = ChunkId(u32::try_from(len).expect("2^32 chunks need 256 GiB of records"));
-        self.records.push(Chunk { lane: LaneId::SPARE, ..Chunk::default() });
+        self.records.push(Chunk { list: ListId::SPARE, ..Chunk::default() });
     }
 
     /// Every chunk, in no useful order.
     pub fn ids(&self) -> impl Iterator<Item = ChunkId> {
         (1..self.records.len() as u32)
             .map(ChunkId)
-            .filter(|&id| self.chunks()[id].lane != LaneId::SPARE)
+            .filter(|&id| self.chunks()[id].list != ListId::SPARE)
     }
 }
 
@@ -150,23 +156,23 @@ impl<T: Copy> Editor<'_, T> {
         let chunk = &mut self.chunks[id];
         *self.spare = chunk.next;
         (chunk.addr, chunk.size) = (span.start, span.end - span.start);
-        (chunk.lane, chunk.prev, chunk.next) = (LaneId::TAKEN, prev, next);
+        (chunk.list, chunk.prev, chunk.next) = (ListId::TAKEN, prev, next);
         id
     }
 
     #[inline(always)]
     pub fn remove(&mut self, id: ChunkId) {
         let chunk = &mut self.chunks[id];
-        (chunk.lane, chunk.next) = (LaneId::SPARE, *self.spare);
+        (chunk.list, chunk.next) = (ListId::SPARE, *self.spare);
         *self.spare = id;
     }
 
-    /// Cuts a chunk that is in no bin down to `size`. Returns the rest, with its lane and stamp.
+    /// Cuts a chunk that is in no bin down to `size`. Returns the rest, with its list and stamp.
     #[inline(always)]
     pub fn split(&mut self, id: ChunkId, size: u64) -> ChunkId {
-        let Chunk { addr, size: whole, lane, stamp, next, .. } = self.chunks[id];
+        let Chunk { addr, size: whole, list, stamp, next, .. } = self.chunks[id];
         let rest = self.insert(Span::at(addr + size, whole - size), id, next);
-        (self.chunks[rest].lane, self.chunks[rest].stamp) = (lane, stamp);
+        (self.chunks[rest].list, self.chunks[rest].stamp) = (list, stamp);
         (self.chunks[id].size, self.chunks[id].next) = (size, rest);
         self.chunks[next].prev = rest;
         rest

@@ -1,5 +1,5 @@
 //! The chunks of one bin: a treap with a node for each size, so that a crowded bin costs a logarithm
-//! and not a scan. Further chunks of a size follow that node in a list. Most bins hold one chunk,
+//! and not a scan. Further chunks of a size follow that node in a chain. Most bins hold one chunk,
 //! and `bins` handles those by itself.
 //!
 //! A node's priority is a hash of its size, and no child's is above its parent's. So the shape
@@ -9,10 +9,10 @@ use super::slab::{ChunkId, Chunks};
 
 pub(super) const LEFT: usize = 0;
 pub(super) const RIGHT: usize = 1;
-/// The `bin` of a chunk in a list. Its left child is the chunk before it.
+/// The `bin` of a chunk in a chain. Its left child is the chunk before it.
 pub(super) const FOLLOWER: u32 = u32::MAX;
 
-/// A list is in address order, but an insertion walks past only this many chunks: the exact place
+/// A chain is in address order, but an insertion walks past only this many chunks: the exact place
 /// among a million equal holes is not worth the cache misses.
 pub(super) const TIES: usize = 8;
 

@@ -12,12 +12,12 @@ use heapless::Deque;
 
 use super::system::PAGE;
 use crate::base::addr::{QUANTUM, Span, mib, round_down, round_up};
-use crate::heap::{ChunkId, Heap, LaneId};
+use crate::heap::{ChunkId, Heap, ListId};
 
-const SMALL: LaneId = LaneId(0);
-const LARGE: LaneId = LaneId(1);
-/// No chunk is ever in this lane.
-const NO_LANE: LaneId = LaneId(2);
+const SMALL: ListId = ListId(0);
+const LARGE: ListId = ListId(1);
+/// No chunk is ever in this list.
+const NO_LIST: ListId = ListId(2);
 const LARGEST_SMALL: u64 = mib(1);
 const SLAB: u64 = mib(4);
 /// Slabs double from here. A pool that is too small asks the device about its copies every few blocks,
@@ -52,7 +52,7 @@ pub(super) struct Region {
     pub span: Span,
     /// The device's address of its start, if it is pinned.
     pub bus: Option<u64>,
-    lane: LaneId,
+    list: ListId,
 }
 
 #[derive(Clone, Copy)]
@@ -83,20 +83,20 @@ pub(super) struct Cache {
     stats: HostStats,
 }
 
-fn lane_of(size: u64) -> LaneId {
+fn list_of(size: u64) -> ListId {
     if size <= LARGEST_SMALL { SMALL } else { LARGE }
 }
 
 /// Whether a free region may serve a block. A large one may waste up to an eighth.
 fn suits(region: u64, size: u64) -> bool {
-    region >= size && region <= if lane_of(size) == SMALL { SLAB } else { size + size / 8 }
+    region >= size && region <= if list_of(size) == SMALL { SLAB } else { size + size / 8 }
 }
 
 impl Cache {
     pub fn new(policy: Policy) -> Self {
         let mut heap = Heap::new();
         for _ in [SMALL, LARGE] {
-            heap.add_lane();
+            heap.add_list();
         }
         let stats = HostStats { cache_cap: policy.cache_cap, ..HostStats::default() };
         let (regions, recent, leaving) = Default::default();
@@ -110,24 +110,24 @@ impl Cache {
     /// The size of the block for a request, which is at most `MAX_CAPACITY`.
     fn block_size(&self, bytes: u64) -> u64 {
         let bytes = if self.policy.power_of_two { bytes.next_power_of_two() } else { bytes };
-        round_up(bytes, if lane_of(bytes) == SMALL { QUANTUM } else { PAGE })
+        round_up(bytes, if list_of(bytes) == SMALL { QUANTUM } else { PAGE })
     }
 
     pub fn take(&mut self, bytes: u64) -> Option<Block> {
         let size = self.block_size(bytes);
-        let lane = lane_of(size);
+        let list = list_of(size);
         let id =
-            self.heap.choose(lane, size, NO_LANE).filter(|&id| suits(self.heap[id].size, size))?;
+            self.heap.choose(list, size, NO_LIST).filter(|&id| suits(self.heap[id].size, size))?;
         self.stats.hits += 1;
         Some(self.carve(id, size))
     }
 
     fn carve(&mut self, id: ChunkId, size: u64) -> Block {
-        let (lane, whole) = (self.heap[id].lane, self.heap[id].size);
+        let (list, whole) = (self.heap[id].list, self.heap[id].size);
         if self.heap[id].is_whole_span() {
             self.stats.cached -= whole;
         }
-        self.heap.take_start(lane, id, if lane == SMALL { size } else { whole });
+        self.heap.take_start(list, id, if list == SMALL { size } else { whole });
         let span = self.heap[id].span();
         self.stats.in_use += span.len();
         let region = self.region_of(span.start);
@@ -142,12 +142,12 @@ impl Cache {
         let region = self.region_of(block.span.start);
         let chunk = &self.heap[block.chunk];
         let neighbours = [chunk.prev, chunk.next].map(|id| &self.heap[id]);
-        let free = neighbours.iter().filter(|other| other.lane == region.lane);
+        let free = neighbours.iter().filter(|other| other.list == region.list);
         if chunk.size + free.map(|other| other.size).sum::<u64>() == region.span.len() {
             self.stats.cached += region.span.len();
         }
         self.now += 1;
-        self.heap.free(block.chunk, region.lane, self.now);
+        self.heap.free(block.chunk, region.list, self.now);
         self.stats.in_use -= block.span.len();
         while self.stats.cached > self.stats.cache_cap
             && let Some(size) = self.evict()
@@ -180,7 +180,7 @@ impl Cache {
             self.stats.cache_cap += self.recent.swap_remove_back(at).unwrap_or(0);
         }
         let slab = self.stats.reserved.max(4 * least).clamp(FIRST_SLAB, SLAB).min(now);
-        let region = if lane_of(size) == SMALL { least.max(round_down(slab, PAGE)) } else { least };
+        let region = if list_of(size) == SMALL { least.max(round_down(slab, PAGE)) } else { least };
         self.stats.reserved += region;
         Some(region)
     }
@@ -204,9 +204,9 @@ impl Cache {
     /// Enters a region that was charged, and takes the block that it was for.
     pub fn add(&mut self, span: Span, bus: Option<u64>, bytes: u64) -> Block {
         let size = self.block_size(bytes);
-        let (lane, id) = (lane_of(size), self.heap.add_span(span));
-        self.regions.insert(span.start, Region { span, bus, lane });
-        self.heap.free(id, lane, self.now);
+        let (list, id) = (list_of(size), self.heap.add_span(span));
+        self.regions.insert(span.start, Region { span, bus, list });
+        self.heap.free(id, list, self.now);
         self.stats.cached += span.len();
         self.stats.misses += 1;
         self.carve(id, size)
@@ -218,7 +218,7 @@ impl Cache {
 
     /// Moves the least recently used free region to `leaving`, and returns its size.
     fn retire_oldest(&mut self) -> Option<u64> {
-        let free = [SMALL, LARGE].into_iter().flat_map(|lane| self.heap.at_least(lane, PAGE));
+        let free = [SMALL, LARGE].into_iter().flat_map(|list| self.heap.at_least(list, PAGE));
         let id = free
             .filter(|&id| self.heap[id].is_whole_span())
             .min_by_key(|&id| self.heap[id].stamp)?;

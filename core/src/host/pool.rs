@@ -46,9 +46,7 @@ struct State {
 impl State {
     /// For each stream, the last fence that a pending block waits for.
     fn fences(&self) -> Vec<Fence> {
-        let mut fences = Vec::new();
-        self.pending.iter().for_each(|(_, fence)| fence.merge_into(&mut fences));
-        fences
+        Fence::latest(self.pending.iter().map(|(_, fence)| fence))
     }
 }
 

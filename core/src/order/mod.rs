@@ -1,7 +1,8 @@
-//! The order of work on a device: tickets and fences, other libraries' streams, and what is done
+//! The order of work on a device: tickets and fences, lanes, other libraries' streams, and what is done
 //! once a fence has passed.
 
 pub(crate) mod external;
+pub(crate) mod lanes;
 pub(crate) mod release;
 pub(crate) mod timeline;
 #[cfg(feature = "std")]

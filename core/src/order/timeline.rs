@@ -9,6 +9,7 @@
 use alloc::collections::VecDeque;
 use alloc::sync::{Arc, Weak};
 use alloc::vec::Vec;
+use core::sync::atomic::AtomicU32;
 
 use crate::base::error::{Error, Result};
 use crate::base::sync::{Counter, Lock};
@@ -26,6 +27,8 @@ pub(crate) struct Timeline {
     pub stream: Arc<dyn DeviceStream>,
     /// `stream.id()`, kept here because no backend is called under a lock.
     pub id: u64,
+    /// Where the pool serves this stream, if not from its first shard. Only the pool knows the meaning.
+    pub route: AtomicU32,
     /// The ticket being handed out. Starts at 1, so ticket 0 is always done.
     open: Counter,
     /// Every ticket up to this one is known to be done.
@@ -43,6 +46,7 @@ impl Timeline {
         Self {
             id: stream.id(),
             stream,
+            route: AtomicU32::new(0),
             open: Counter::new(1),
             done: Counter::new(0),
             events: Lock::new(VecDeque::new()),
@@ -153,12 +157,12 @@ impl PartialEq for Fence {
 }
 
 impl Fence {
-    /// Adds it to a list that keeps one fence for each stream: the latest.
-    pub fn merge_into(&self, fences: &mut Vec<Self>) {
-        match fences.iter_mut().find(|old| Arc::ptr_eq(&old.timeline, &self.timeline)) {
-            Some(old) => old.ticket = old.ticket.max(self.ticket),
-            None => fences.push(self.clone()),
-        }
+    /// One fence for each stream: the latest.
+    pub fn latest<'a>(fences: impl IntoIterator<Item = &'a Self>) -> Vec<Self> {
+        let mut fences: Vec<&Self> = fences.into_iter().collect();
+        fences.sort_unstable_by_key(|fence| (fence.timeline.id, u64::MAX - fence.ticket));
+        fences.dedup_by(|a, b| Arc::ptr_eq(&a.timeline, &b.timeline));
+        fences.into_iter().cloned().collect()
     }
 
     /// By what is known already: calls nothing and takes no lock.
@@ -206,6 +210,14 @@ impl Fence {
             waiter.last_wait.with(|last| *last = (Arc::downgrade(&self.timeline), ticket));
         }
         Ok(())
+    }
+}
+
+/// Runs a wait, and tells whether it could be made: a capturing stream cannot be waited for.
+pub(crate) fn unless_capturing(wait: Result<()>) -> Result<bool> {
+    match wait {
+        Err(Error::Capturing) => Ok(false),
+        other => other.map(|()| true),
     }
 }
 

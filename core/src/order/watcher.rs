@@ -69,10 +69,9 @@ impl Watcher {
     pub fn run(&self, poll: impl Fn(&Fence) -> Result<bool>) {
         let mut pause = Duration::ZERO;
         loop {
-            let mut latest = Vec::new();
-            self.watched.with(|watched| {
-                watched.entries.iter().for_each(|(fence, _)| fence.merge_into(&mut latest));
-                watched.is_running = !latest.is_empty();
+            let latest = self.watched.with(|watched| {
+                watched.is_running = !watched.entries.is_empty();
+                Fence::latest(watched.entries.iter().map(|(fence, _)| fence))
             });
             if latest.is_empty() {
                 return;

@@ -1,218 +1,232 @@
-//! Live blocks, and the warm path that makes and frees them: one critical section, no driver call
-//! and no host allocation.
+//! The one table of live blocks. A block's record is its claim's chunk, registered in the heap under
+//! its user's address: the stamp is its id, and the word the size that was asked for.
+//!
+//! Always true: the counts are those of the registered chunks.
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
-use core::num::NonZeroU64;
 
-use super::stats::raise;
-use super::{Pool, State};
-use crate::base::addr::MAX_CAPACITY;
-use crate::base::error::{Error, Result};
-use crate::base::report::Allocation;
-use crate::heap::{ChunkId, LaneId};
-use crate::order::timeline::{Capture, Fence, Timeline};
+use hashbrown::HashMap;
 
-/// Which front door a block left by. It can come back only by the same one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Owner {
-    #[default]
-    Raw,
-    Buffer,
+use super::Stats;
+use crate::arena::{Arena, Owner, Rounding, Tag};
+use crate::base::addr::raise;
+use crate::base::report::{Allocation, Site};
+use crate::base::sync::Counter;
+use crate::heap::{ChunkId, ensure};
+use crate::order::timeline::Timeline;
+
+/// A shard takes this many ids at a time.
+const ID_RANGE: u64 = 1024;
+
+/// What a debugging layer keeps with a block.
+pub(crate) struct Note {
+    pub site: Option<Site>,
+    /// Whether it got its guards and poison. Nothing of that is queued for a graph's memory.
+    pub is_masked: bool,
 }
 
-/// What is kept with a block's chunk. The chunk's stamp is the allocation's id.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Block {
-    /// The lane that it was allocated for, and returns to.
-    pub home: LaneId,
-    /// A block in a view is a chunk by itself, at the view's address, and this starts the list of
-    /// its home chunks. In those, it continues the list.
-    pub piece: ChunkId,
-    /// Its size less the size asked for.
-    pub padding: u16,
-    pub owner: Owner,
-    /// Whether it has an entry in `State::marks`.
-    pub marked: bool,
+/// A copy of a block's record. A debugging layer keeps the memory from reuse while one shares the note.
+#[derive(Clone)]
+pub(crate) struct Record {
+    pub facts: Allocation,
+    pub note: Option<Arc<Note>>,
 }
 
-/// Who besides its own stream may still use a block that is being freed.
+impl Record {
+    pub fn is_masked(&self) -> bool {
+        self.note.as_ref().is_some_and(|note| note.is_masked)
+    }
+}
+
+/// What few blocks have.
 #[derive(Default)]
-pub(crate) struct Users {
-    pub fences: Vec<Fence>,
-    pub graphs: Vec<Capture>,
+pub(super) struct Extra {
+    /// The other streams that use a raw block.
+    pub users: Vec<Arc<Timeline>>,
+    pub note: Option<Arc<Note>>,
 }
 
-/// What is left of a free once the lock is released.
-enum Then {
-    Nothing,
-    Wake,
-    Hasten,
-    Refuse,
+/// A figure beside its peak. Were the figures side by side, the compiler would update them with one
+/// wide load, which has to wait for the narrow stores before it.
+#[derive(Default)]
+#[repr(C)]
+struct Gauge {
+    now: u64,
+    peak: u64,
 }
 
-impl State {
-    /// Makes a taken chunk a live block, and returns its address.
+impl Gauge {
     #[inline(always)]
-    pub(super) fn admit(
+    fn add(&mut self, amount: u64) {
+        self.now += amount;
+        raise(&mut self.peak, self.now);
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Blocks {
+    allocations: u64,
+    live: Gauge,
+    in_use: Gauge,
+    requested: Gauge,
+    pending: Gauge,
+    largest: u64,
+    /// The peak of `in_use` restarts at a reset and at a trim. These are its earlier peaks that still
+    /// count: for the statistics, and for the slack.
+    peak_since_reset: u64,
+    peak_since_trim: u64,
+    rounding: Rounding,
+    /// An id is this more than the count of allocations.
+    id_offset: u64,
+    extras: HashMap<ChunkId, Extra>,
+}
+
+impl Blocks {
+    pub fn new(rounding: Rounding) -> Self {
+        Self { rounding, ..Self::default() }
+    }
+
+    /// Without the figures that are not about blocks.
+    #[inline(always)]
+    pub fn stats(&self) -> Stats {
+        Stats {
+            allocations: self.allocations,
+            live_allocations: self.live.now,
+            in_use: self.in_use.now,
+            requested: self.requested.now,
+            pending: self.pending.now,
+            peak_live_allocations: self.live.peak,
+            peak_in_use: self.in_use.peak.max(self.peak_since_reset),
+            peak_requested: self.requested.peak,
+            peak_pending: self.pending.peak.max(self.pending.now),
+            largest_allocation: self.largest,
+            ..Stats::default()
+        }
+    }
+
+    /// The size that a block of `bytes` counts as.
+    pub fn size_for(&self, bytes: u64) -> u64 {
+        self.rounding.apply(bytes)
+    }
+
+    /// The most that has been needed since the last trim, were `size` more taken now.
+    pub fn peak_with(&self, size: u64) -> u64 {
+        self.peak_since_trim.max(self.in_use.peak).max(self.in_use.now + self.pending.now + size)
+    }
+
+    /// Measures that anew.
+    pub fn note_trim(&mut self, arena: &mut Arena) {
+        arena.note_trim(self.peak_with(0));
+        (self.peak_since_reset, self.peak_since_trim) = (self.stats().peak_in_use, 0);
+        self.in_use.peak = self.in_use.now;
+    }
+
+    /// Makes a claim a live block of `bytes`, which count as `size`. Returns its address.
+    #[inline(always)]
+    pub fn admit(
         &mut self,
-        id: ChunkId,
-        piece: ChunkId,
-        (home, bytes, owner): (LaneId, u64, Owner),
+        arena: &mut Arena,
+        (id, tag): (ChunkId, Tag),
+        (bytes, size): (u64, u64),
+        id_ranges: &Counter,
     ) -> u64 {
-        let (addr, size) = (self.heap[id].addr, self.heap[id].size);
-        self.stats.admit(size, bytes);
-        raise(&mut self.high_water, self.stats.in_use);
-        let block = Block { home, piece, padding: (size - bytes) as u16, owner, marked: false };
-        self.heap.list(id, self.stats.allocations, block);
-        self.lanes[home.index()].blocks += 1;
+        if self.allocations.is_multiple_of(ID_RANGE) {
+            self.id_offset = id_ranges.advance() * ID_RANGE - self.allocations;
+        }
+        self.allocations += 1;
+        self.live.add(1);
+        self.in_use.add(size);
+        self.requested.add(bytes);
+        raise(&mut self.largest, size);
+        let addr = arena.heap()[id].addr;
+        arena.heap_mut().register(id, self.allocations + self.id_offset, bytes, tag);
         addr
     }
 
-    /// Ends a block's life. Its memory is still taken.
+    /// Ends a block's life. Returns its claim, and the size that it counted as.
+    pub fn dismiss(
+        &mut self,
+        arena: &mut Arena,
+        addr: u64,
+        owner: Owner,
+    ) -> Option<(ChunkId, u64)> {
+        let id = arena.heap_mut().unregister(addr, |tag| tag.owner == owner)?;
+        let size = self.size_for(arena.heap()[id].word());
+        self.count_out(arena, id, size);
+        Some((id, size))
+    }
+
+    /// The same if the block is plain, and so rounded up only to a quantum.
     #[inline(always)]
-    fn dismiss(&mut self, addr: u64, owner: Owner) -> Option<ChunkId> {
-        let id = self.heap.unlist(addr, |block| block.owner == owner)?;
-        let chunk = &self.heap[id];
-        self.stats.dismiss(chunk.size, chunk.size - u64::from(chunk.tag.padding));
+    pub fn dismiss_plain(&mut self, arena: &mut Arena, addr: u64, owner: Owner) -> Option<ChunkId> {
+        let id = arena.heap_mut().unregister(addr, |tag| tag.plain_owner == Some(owner))?;
+        self.count_out(arena, id, self.rounding.to_unit(arena.heap()[id].word()));
         Some(id)
     }
 
-    /// Frees a dismissed block's memory into `lane`, behind that lane's `ticket`.
-    pub(super) fn recycle(&mut self, id: ChunkId, lane: LaneId, ticket: u64) {
-        let Block { home, piece, .. } = self.heap[id].tag;
-        self.lanes[home.index()].blocks -= 1;
-        raise(&mut self.lanes[lane.index()].newest, ticket);
-        self.free_chunks(id, piece, lane, ticket);
+    #[inline(always)]
+    fn count_out(&mut self, arena: &mut Arena, id: ChunkId, size: u64) {
+        let (bytes, stamp) = (arena.heap()[id].word(), arena.heap()[id].stamp);
+        self.live.now -= 1;
+        self.in_use.now -= size;
+        self.requested.now -= bytes;
+        let age = || (self.allocations + self.id_offset).wrapping_sub(stamp);
+        arena.headroom.note_free(size, || (age(), self.allocations));
     }
 
-    fn allocation(&self, id: ChunkId) -> Allocation {
-        let chunk = &self.heap[id];
-        let timeline = self.lanes[chunk.tag.home.index()].timeline.as_ref();
-        Allocation {
+    pub fn extra_mut(&mut self, arena: &mut Arena, id: ChunkId) -> &mut Extra {
+        arena.heap_mut().tag_mut(id).plain_owner = None;
+        self.extras.entry(id).or_default()
+    }
+
+    /// For a dismissed block.
+    pub fn take_extra(&mut self, id: ChunkId) -> Extra {
+        self.extras.remove(&id).unwrap_or_default()
+    }
+
+    /// Of a live block, or of one that was just dismissed.
+    pub fn record(&self, arena: &Arena, id: ChunkId) -> Record {
+        let chunk = &arena.heap()[id];
+        let note = self.extras.get(&id).and_then(|extra| extra.note.clone());
+        let facts = Allocation {
             id: chunk.stamp,
             address: chunk.addr,
-            requested_size: chunk.size - u64::from(chunk.tag.padding),
-            allocated_size: chunk.size,
-            stream: timeline.map_or(0, |timeline| timeline.id),
-            site: None,
-        }
+            requested_size: chunk.word(),
+            allocated_size: self.size_for(chunk.word()),
+            stream: arena.lanes()[chunk.tag.lane].timeline().map_or(0, |timeline| timeline.id),
+            site: note.as_ref().and_then(|note| note.site.clone()),
+        };
+        Record { facts, note }
     }
 
-    #[cold]
-    fn defer_marked(&mut self, id: ChunkId) -> bool {
-        let marks = self.marks.remove(&id).unwrap_or_default();
-        self.defer(
-            id,
-            Users { fences: marks.iter().map(Timeline::fence).collect(), graphs: Vec::new() },
-        )
+    /// The peak follows only at `raise_peak_pending`, as a debugging layer passes most blocks on at once.
+    pub fn count_pending(&mut self, more: u64, less: u64) {
+        self.pending.now = self.pending.now + more - less;
     }
 
-    #[inline(always)]
-    fn free_chunks(&mut self, id: ChunkId, piece: ChunkId, lane: LaneId, ticket: u64) {
-        if piece == ChunkId::NONE {
-            self.heap.free(id, lane, ticket);
-        } else {
-            self.leave_view(id, lane, ticket);
-        }
-    }
-}
-
-impl Pool {
-    /// Serves a request from a free chunk within the lane's reach, if one fits.
-    ///
-    /// This and `free_warm` are functions of their own with results that fit a register, so that
-    /// their callers' handling of errors costs them nothing.
-    #[inline(never)]
-    pub fn allocate_warm(&self, lane: LaneId, bytes: u64, owner: Owner) -> Option<NonZeroU64> {
-        if !(1..=MAX_CAPACITY).contains(&bytes) {
-            return None;
-        }
-        let size = (bytes + self.config.quantum - 1) & !(self.config.quantum - 1);
-        self.state.with(|state| {
-            if state.lost.is_some() {
-                return None;
-            }
-            let id = state.take_best_fit(lane, size)?;
-            NonZeroU64::new(state.admit(id, ChunkId::NONE, (lane, bytes, owner)))
-        })
+    pub fn raise_peak_pending(&mut self) {
+        self.pending.add(0);
     }
 
-    /// Frees a block in the order of its own stream, and of those marked as using it.
-    #[inline]
-    pub fn free(&self, addr: u64, owner: Owner) -> Result<()> {
-        match self.free_warm(addr, owner) {
-            Then::Nothing => Ok(()),
-            then => self.finish_free(addr, then),
-        }
+    pub fn reset_peaks(&mut self) {
+        (self.peak_since_trim, self.peak_since_reset) = (self.peak_with(0), 0);
+        let gauges = [&mut self.live, &mut self.in_use, &mut self.requested, &mut self.pending];
+        gauges.into_iter().for_each(|gauge| gauge.peak = gauge.now);
+        self.largest = 0;
     }
 
-    #[inline(never)]
-    fn free_warm(&self, addr: u64, owner: Owner) -> Then {
-        self.state.with(|state| {
-            let Some(id) = state.dismiss(addr, owner) else { return Then::Refuse };
-            let block = state.heap[id].tag;
-            if block.marked {
-                return if state.defer_marked(id) { Then::Hasten } else { Then::Nothing };
-            }
-            let lane = &mut state.lanes[block.home.index()];
-            (lane.blocks, lane.newest) = (lane.blocks - 1, lane.ticket());
-            let ticket = lane.newest;
-            state.free_chunks(id, block.piece, block.home, ticket);
-            if state.starved.is_empty() { Then::Nothing } else { Then::Wake }
-        })
-    }
-
-    #[cold]
-    fn finish_free(&self, addr: u64, then: Then) -> Result<()> {
-        match then {
-            Then::Wake => self.wake_starved(),
-            Then::Hasten => self.hasten(),
-            Then::Refuse if addr != 0 => return Err(Error::UnknownAddress(addr)),
-            Then::Refuse | Then::Nothing => {}
-        }
-        Ok(())
-    }
-
-    /// Frees a buffer's block behind its other users.
-    pub fn free_behind(&self, addr: u64, users: Users) {
-        if users.fences.is_empty() && users.graphs.is_empty() {
-            let freed = self.free(addr, Owner::Buffer);
-            debug_assert!(freed.is_ok(), "only its buffer can free a block");
-        } else if self
-            .state
-            .with(|s| s.dismiss(addr, Owner::Buffer).is_some_and(|id| s.defer(id, users)))
-        {
-            self.hasten();
-        }
-    }
-
-    #[cold]
-    pub(super) fn wake_starved(&self) {
-        self.state.with(|state| state.starved.take()).wake();
-    }
-
-    pub fn mark_use(&self, addr: u64, user: &Arc<Timeline>) -> Result<()> {
-        self.state.with(|state| {
-            let raw = state.heap.find(addr).filter(|&id| state.heap[id].tag.owner == Owner::Raw);
-            let id = raw.ok_or(Error::UnknownAddress(addr))?;
-            if !state.lanes[state.heap[id].tag.home.index()].follows(user) {
-                state.heap.tag_mut(id).marked = true;
-                let users = state.marks.entry(id).or_default();
-                if !users.iter().any(|known| Arc::ptr_eq(known, user)) {
-                    users.push(user.clone());
-                }
-            }
-            Ok(())
-        })
-    }
-
-    pub fn allocation(&self, addr: u64) -> Option<Allocation> {
-        self.state.with(|state| state.heap.find(addr).map(|id| state.allocation(id)))
-    }
-
-    /// In no useful order.
-    pub fn allocations(&self, into: &mut Vec<Allocation>) {
-        self.state.with(|state| into.extend(state.heap.listed().map(|id| state.allocation(id))));
+    pub fn audit(&self, arena: &Arena) -> Result<(), &'static str> {
+        let (heap, stats) = (arena.heap(), self.stats());
+        let live = || heap.registered();
+        ensure(live().all(|id| heap.find(heap[id].addr) == Some(id)), "addresses are unique")?;
+        ensure(live().count() as u64 == stats.live_allocations, "live blocks are counted")?;
+        let sizes = live().map(|id| self.size_for(heap[id].word()));
+        ensure(sizes.sum::<u64>() == stats.in_use, "in_use is the live blocks")?;
+        ensure(live().all(|id| heap[id].word() <= heap[id].size), "a block fits its claim")?;
+        let extras = live()
+            .filter(|id| heap[*id].tag.plain_owner.is_none() && self.extras.contains_key(id))
+            .count();
+        ensure(extras == self.extras.len(), "extras are of live blocks that are not plain")
     }
 }

@@ -1,67 +1,12 @@
-//! What the user chose, checked against the device, and the sizes that follow from it.
+//! What the user chose, checked against the device, and the source of memory that follows from it.
 
 use alloc::boxed::Box;
 use alloc::format;
 
-use super::AllocatorKind;
-use crate::base::addr::{ByteSize, MAX_CAPACITY, QUANTUM, mib, round_down, round_up};
+use crate::arena::{AllocatorKind, Direct, Paged, Regions, SizeClasses, Slack, Source};
+use crate::base::addr::{ByteSize, MAX_CAPACITY, MAX_QUANTUM, QUANTUM, round_down};
 use crate::base::error::{Error, OutOfMemory, Remedies, Result};
 use crate::device::{DeviceInfo, DeviceMemory};
-
-/// The driver charges by the page and not by the byte, while a page that is partly in use cannot
-/// move. So pages grow with the pool, and the share of it that they pin stays small.
-const PAGES_IN_POOL: u64 = 256;
-/// As large as a page of PyTorch's expandable segments, so that a cold start costs no more.
-const SMALL_PAGE: u64 = mib(20);
-/// Larger pages would save little time, and cost memory to a job that fills its GPU.
-const LARGE_PAGE: u64 = mib(64);
-/// Under a small limit, pages shrink so that it holds at least this many.
-const PAGES_IN_CEILING: u64 = 512;
-/// The largest alignment that all blocks can have. A block keeps its padding in 16 bits.
-const MAX_QUANTUM: u64 = 4096;
-
-/// How far reserved memory may pass peak live memory before free pages move instead.
-///
-/// It is a goal and not a cap: the pool still grows when moving pages cannot serve a request.
-/// Without virtual memory it has no effect.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Slack {
-    /// This many bytes.
-    Bytes(u64),
-    /// This share of the peak: `2.0` is two percent.
-    Percent(f64),
-    /// Pages move only to stay under the limit.
-    Unlimited,
-}
-
-/// Two percent.
-impl Default for Slack {
-    fn default() -> Self {
-        Self::Percent(2.0)
-    }
-}
-
-impl core::fmt::Display for Slack {
-    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
-        match self {
-            Self::Bytes(bytes) => ByteSize(*bytes).fmt(f),
-            Self::Percent(percent) => write!(f, "{percent}%"),
-            Self::Unlimited => f.write_str("unlimited"),
-        }
-    }
-}
-
-impl Slack {
-    /// The most that may be reserved at this peak before pages move.
-    pub(super) fn budget(self, peak: u64) -> u64 {
-        peak.saturating_add(match self {
-            Self::Bytes(bytes) => bytes,
-            Self::Percent(percent) => (peak as f64 * percent / 100.0) as u64,
-            Self::Unlimited => u64::MAX,
-        })
-    }
-}
 
 type SpillHook = Box<dyn Fn(&OutOfMemory) -> bool + Send + Sync>;
 
@@ -115,6 +60,7 @@ pub(crate) struct Config {
     pub quantum: u64,
     /// Whether memory comes in pages of a virtual range, rather than in regions.
     pub paged: bool,
+    pub source: Box<dyn Source>,
 }
 
 fn refuse<T>(why: alloc::string::String) -> Result<T> {
@@ -161,25 +107,27 @@ impl Config {
             let (bytes, room) = (ByteSize(choices.preallocate), ByteSize(room));
             return refuse(format!("cannot preallocate {bytes}: only {room} may be reserved"));
         }
-        Ok(Self {
-            quantum: quantum.max(QUANTUM),
-            paged: choices.kind == AllocatorKind::BestFit
-                && choices.virtual_memory != Some(false)
-                && device.virtual_memory().is_some(),
-            choices,
-            info,
-        })
-    }
-
-    /// The largest page for a growth that takes the pool to `reserved`.
-    pub fn page_size(&self, reserved: u64, ceiling: u64) -> u64 {
-        let scaled = (reserved / PAGES_IN_POOL).clamp(SMALL_PAGE, LARGE_PAGE);
-        let size = self.choices.page_size.unwrap_or(scaled.min(ceiling / PAGES_IN_CEILING));
-        round_up(size.clamp(1, MAX_CAPACITY), self.granule())
+        let paged = choices.kind == AllocatorKind::BestFit
+            && choices.virtual_memory != Some(false)
+            && device.virtual_memory().is_some();
+        let (quantum, slack) = (quantum.max(QUANTUM), choices.slack.unwrap_or_default());
+        let source: Box<dyn Source> = match choices.kind {
+            _ if paged => Box::new(Paged::new(granule, slack, choices.page_size)),
+            AllocatorKind::BestFit => Box::new(Regions::new(granule)),
+            AllocatorKind::Region => Box::new(SizeClasses::new(granule)),
+            AllocatorKind::CudaMalloc => Box::new(Direct::plain(step)),
+            AllocatorKind::CudaMallocAsync => Box::new(Direct::stream_ordered()),
+        };
+        Ok(Self { choices, info, quantum, paged, source })
     }
 
     /// What the user could still change after a failure. `limit` is the ceiling in force.
-    pub fn remedies(&self, device: &dyn DeviceMemory, oom: &OutOfMemory, limit: u64) -> Remedies {
+    pub fn remedies(
+        &self,
+        device: &dyn DeviceMemory,
+        oom: &OutOfMemory,
+        (limit, largest_page): (u64, u64),
+    ) -> Remedies {
         let is_best_fit = self.kind() == AllocatorKind::BestFit;
         let capacity = round_down(self.info.capacity.min(MAX_CAPACITY), self.granule());
         // A lower ceiling means that the device refused, unless it was the driver's pool at its limit.
@@ -187,17 +135,8 @@ impl Config {
         Remedies {
             best_fit: !is_best_fit,
             virtual_memory: is_best_fit && !self.paged && device.virtual_memory().is_some(),
-            smaller_pages: self.paged && self.page_size(oom.ceiling, limit) > self.granule(),
+            smaller_pages: self.paged && largest_page > self.granule(),
             higher_limit: is_at_limit && limit < capacity && oom.requested <= capacity,
-        }
-    }
-
-    /// What to ask of the pool for `bytes`. It rounds up only to its quantum by itself.
-    pub fn order_for(&self, bytes: u64) -> u64 {
-        match self.kind() {
-            AllocatorKind::Region => super::kind::size_class(round_up(bytes, self.quantum)),
-            AllocatorKind::CudaMalloc => round_up(bytes, self.info.region_step),
-            _ => bytes,
         }
     }
 

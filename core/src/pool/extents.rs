@@ -2,9 +2,9 @@
 
 use alloc::vec::Vec;
 
-use super::Pool;
-use super::lanes::{PrivateKey, Role, VACANT};
-use crate::heap::{ChunkId, LaneId};
+use super::{Pool, Shard};
+use crate::base::addr::Span;
+use crate::order::lanes::{LaneId, PrivateKey};
 
 /// A run of the pool's bytes that are all in one state. For bindings.
 #[doc(hidden)]
@@ -13,14 +13,14 @@ use crate::heap::{ChunkId, LaneId};
 pub struct Extent {
     /// For a block of moved pages, where its user sees it. Their homes are then not listed.
     pub address: u64,
-    /// With any guards.
+    /// With any headroom, and what follows of its guards.
     pub size: u64,
     pub state: ExtentState,
     /// The `PrivatePool::id` of the pool that keeps it.
     pub private_pool: Option<u64>,
 }
 
-/// As the pool sees it. What a debugging layer holds back after a free is still live.
+/// What a debugging layer holds back after a free is not listed.
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ExtentState {
@@ -31,25 +31,27 @@ pub enum ExtentState {
 
 impl Pool {
     pub fn extents(&self) -> Vec<Extent> {
-        let mut extents: Vec<Extent> = self.state.with(|state| {
-            let heap = &state.heap;
-            let extent = |id: ChunkId, lane: LaneId, kind| Extent {
-                address: heap[id].addr,
-                size: heap[id].size,
-                state: kind,
-                private_pool: match state.lanes[lane.index()].role {
-                    Role::Private { key: PrivateKey::Named(id), .. } => Some(id),
+        let mut extents = Vec::new();
+        let mut list = |Shard { arena, deferred, .. }: &mut Shard| {
+            let (heap, lanes) = (arena.heap(), arena.lanes());
+            let extent = |span: Span, lane: LaneId, state| {
+                let private_pool = match lanes[lane].private_key() {
+                    Some(PrivateKey::Named(id)) => Some(id),
                     _ => None,
-                },
+                };
+                Extent { address: span.start, size: span.len(), state, private_pool }
             };
-            let live = heap.listed().map(|id| (id, ExtentState::Live));
-            let pending = state.deferred.iter().map(|entry| (entry.block, ExtentState::Pending));
-            let taken = live.chain(pending).map(|(id, kind)| extent(id, heap[id].tag.home, kind));
-            // Without pages, the vacant lane holds the uncarved parts of regions.
-            let lanes = state.lanes().filter(|(lane, _)| *lane != VACANT || !self.config.paged);
-            let free = lanes.flat_map(|(lane, _)| heap.at_least(lane, 0).map(move |id| (id, lane)));
-            taken.chain(free.map(|(id, lane)| extent(id, lane, ExtentState::Free))).collect()
-        });
+            let live = heap.registered().map(|id| (id, ExtentState::Live));
+            let taken = live.chain(deferred.claims().map(|id| (id, ExtentState::Pending)));
+            extents
+                .extend(taken.map(|(id, state)| extent(heap[id].span(), heap[id].tag.lane, state)));
+            for (lane, _) in lanes.all() {
+                extents.extend(
+                    arena.free_memory(lane).map(|span| extent(span, lane, ExtentState::Free)),
+                );
+            }
+        };
+        self.shards.all().for_each(|shard| shard.with(&mut list));
         extents.sort_unstable_by_key(|extent| extent.address);
         extents
     }

@@ -1,26 +1,28 @@
-//! Everything that is tried before an allocation fails, cheapest first:
+//! Everything that is tried before an allocation fails, cheapest first, for every kind of allocator:
 //!
 //! 1. collect other streams' finished frees;
 //! 2. grow within the slack; else move pages; else grow within the limit;
 //! 3. where pages cannot move, release what is free and grow anew;
 //! 4. borrow from other streams, behind a wait on the device;
 //! 5. wait on the host for pending frees, and release what is then free;
-//! 6. empty the quarantine, and call the spill hook;
-//! 7. wait for other threads to free something, if asked to.
+//! 6. empty the other shards, take headroom back, and empty the quarantine;
+//! 7. call the spill hook;
+//! 8. wait for other threads to free something, if asked to.
 //!
 //! Borrowing comes late, and never just to keep the slack: a wait that the program did not ask for
 //! costs overlap, and can deadlock streams that talk to other devices.
 
 use alloc::boxed::Box;
+use alloc::vec::Vec;
 
-use super::grow::Growth;
-use super::lanes::{CLEAN, Role, VACANT};
-use super::plan::{Means, Step};
-use super::reclaim::Scope;
-use super::{AllocatorKind, Pool, Request, State, Turn};
-use crate::base::addr::{QUANTUM, check_alignment};
-use crate::base::error::{DeviceErrorKind, Error, OutOfMemory, OutOfMemoryKind, Result};
-use crate::base::sync::Hook;
+use super::place::Attempt;
+use super::reclaim::{ALL, DEPTH, Scope, borrow};
+use super::{Pool, Request, Shard};
+use crate::arena::{Retention, Want};
+use crate::base::error::{Error, OutOfMemory, OutOfMemoryKind, Result};
+use crate::base::sync::{Hook, Lock};
+use crate::heap::ChunkId;
+use crate::order::lanes::CLEAN;
 use crate::vm::regions::refuse_visitor;
 
 /// How often to start again because other threads freed or borrowed memory during the climb.
@@ -28,159 +30,167 @@ const RACE_RETRIES: u32 = 16;
 /// How often in a row the spill hook may claim success while no less memory is live. It may be
 /// right: other threads can take what it frees, and it can free memory that is not ours.
 const FRUITLESS_SPILLS: u32 = 8;
+/// Blocks get no headroom once less than this fraction of the ceiling is left.
+const SHORT: u64 = 16;
 
 impl Pool {
-    /// Serves any request. Zero bytes give address 0.
-    #[cold]
-    pub fn allocate(&self, mut request: Request<'_>) -> Result<u64> {
-        request.align = check_alignment(request.align)?.max(request.quantum);
-        if request.bytes == 0 {
-            return Ok(0);
-        }
-        refuse_visitor()?;
-        self.observe(self.insist(&request))
-    }
-
-    fn insist(&self, request: &Request<'_>) -> Result<u64> {
+    /// Returns a claim and its shard.
+    pub(super) fn serve(
+        &self,
+        request: &Request<'_>,
+        want: Want,
+    ) -> Result<(&Lock<Shard>, ChunkId)> {
         #[cfg(feature = "std")]
         let mut deadline = None;
-        let (mut retries, mut fruitless) = (0, 0);
-        let changes = || self.state.with(|state| (state.stats.frees(), state.borrows));
+        let (mut retries, mut fruitless, source) = (0, 0, &self.config.source);
         loop {
-            let before = changes();
-            let mut report = match self.climb(request) {
-                Err(Error::OutOfMemory(report)) => report,
-                other => return other,
+            let (shard, lane) = match request.is_private {
+                true => (self.shards.first(), request.lane),
+                false => self.shards.route(request.timeline, request.lane),
             };
-            let (may_fit, in_use) = (report.kind != OutOfMemoryKind::NeverFits, report.in_use);
-            let has_room = report.free + report.held >= report.requested;
-            if let Some(layer) = request.layer {
-                if may_fit && layer.relieve()? {
+            let local = Want { lane, ..want };
+            let (taken, mut before) = shard.with(|shard| {
+                let taken = (!shard.is_lost()).then(|| source.take(&mut shard.arena, &local));
+                (taken.flatten(), (shard.changes(), shard.frees()))
+            });
+            if let Some(claim) = taken {
+                return Ok((shard, claim));
+            }
+            refuse_visitor()?;
+            let mut attempt = Attempt::new(self, shard, local, Some(request.timeline))?;
+            let ceiling = attempt.ceiling();
+            if want.size <= ceiling {
+                if let Some(claim) = self.climb(request, &mut attempt, want.size)? {
+                    return Ok((shard, claim));
+                }
+                if self.shards.are_several() {
+                    before = (self.sum(Shard::changes), self.sum(Shard::frees));
+                    if let Some(found) = self.climb_merged(request, want)? {
+                        return Ok(found);
+                    }
+                }
+                let flush = || request.flush.map_or(Ok(false), |flush| flush());
+                if self.revoke_headroom() || (self.in_use() + want.size <= ceiling && flush()?) {
                     continue;
                 }
-                layer.restate(&mut report);
             }
-            if !may_fit {
-                return Err(Error::OutOfMemory(report));
+            let report = self.failure(request.bytes, want.size, &attempt, ceiling);
+            if report.kind != OutOfMemoryKind::NeverFits {
+                let has_room = report.free + report.held >= want.size;
+                if has_room && retries < RACE_RETRIES && self.sum(Shard::changes) != before.0 {
+                    retries += 1;
+                    continue;
+                }
+                if fruitless < FRUITLESS_SPILLS && self.spill(&report) {
+                    fruitless = if self.in_use() < report.in_use { 0 } else { fruitless + 1 };
+                    continue;
+                }
+                #[cfg(feature = "std")]
+                if self.wait_for_free(before.1, &mut deadline) {
+                    continue;
+                }
             }
-            if changes() != before && has_room && retries < RACE_RETRIES {
-                retries += 1;
-                continue;
-            }
-            if fruitless < FRUITLESS_SPILLS && self.spill(&report) {
-                request.layer.map(|layer| layer.relieve()).transpose()?;
-                let has_fallen = self.state.with(|state| state.stats.in_use) < in_use;
-                fruitless = if has_fallen { 0 } else { fruitless + 1 };
-                continue;
-            }
-            #[cfg(feature = "std")]
-            if self.wait_for_free(before.0, &mut deadline) {
-                continue;
-            }
-            return Err(Error::OutOfMemory(report));
+            return Err(Error::OutOfMemory(Box::new(report)));
         }
     }
 
-    /// Rungs 1 to 5.
-    fn climb(&self, request: &Request<'_>) -> Result<u64> {
-        let config = &self.config;
-        let (ceiling, is_visited) = self.state.with(|state| (state.ceiling, state.is_visited));
-        let may_stitch =
-            config.paged && !is_visited && !request.private && request.align <= config.granule();
-        let means =
-            &mut Means { ceiling, proven: ceiling, may_stitch, region_align: config.granule() };
-        let placed = match config.kind() {
-            _ if request.bytes > ceiling => None,
-            AllocatorKind::BestFit => self.rungs(request, means)?,
-            _ => self.whole_rungs(request, means)?,
-        };
-        placed.ok_or_else(|| {
-            let mut report =
-                self.state.with(|state| state.explain(config.kind(), request, means, ceiling));
-            report.driver_pool = self.pooled.as_ref().and_then(|pooled| pooled.usage().ok());
-            report.remedies = config.remedies(&*self.device, &report, ceiling);
-            Error::OutOfMemory(Box::new(report))
-        })
-    }
-
-    fn rungs(&self, request: &Request<'_>, means: &mut Means) -> Result<Option<u64>> {
-        // An aligned request has not been through the warm path, and may need no collection.
-        if request.align > request.quantum
-            && let Some(addr) = self.state.with(|state| state.allocate_aligned(request))
-        {
-            return Ok(Some(addr));
+    /// Rungs 1 to 5, in one shard.
+    fn climb(
+        &self,
+        request: &Request<'_>,
+        attempt: &mut Attempt<'_>,
+        size: u64,
+    ) -> Result<Option<ChunkId>> {
+        let (shard, lane, retention) =
+            (attempt.shard(), attempt.lane(), self.config.source.retention());
+        let is_captured =
+            || Ok::<_, Error>(request.is_private || request.timeline.stream.capture()?.is_some());
+        let ceiling = attempt.ceiling();
+        shard.with(|Shard { arena, blocks, .. }| {
+            let is_short = blocks.stats().in_use + size > ceiling - ceiling / SHORT;
+            arena.headroom.review(is_short, blocks.stats().allocations);
+        });
+        self.collect(shard, Scope::Except(lane), DEPTH)?;
+        match retention {
+            Retention::UntilIdle if !is_captured()? => self.release_idle()?,
+            Retention::None => [CLEAN, lane].into_iter().try_for_each(|id| self.give_back(id))?,
+            _ => {}
         }
-        self.collect(Scope::Except(request.lane))?;
-        if let Some(addr) = self.place(request, means)? {
-            return Ok(Some(addr));
+        if let Some(claim) = attempt.place()? {
+            return Ok(Some(claim));
         }
         // Waiting for streams is no use if the live blocks alone leave no room.
-        if self.state.with(|state| state.stats.in_use) + request.size() > means.ceiling {
+        if self.in_use() + size > attempt.ceiling() {
             return Ok(None);
         }
-        if !means.may_stitch {
-            self.collect(Scope::All)?;
-            self.release_clean()?;
-            if let Some(addr) = self.place(request, means)? {
-                return Ok(Some(addr));
-            }
+        if attempt.may_move() {
+            self.collect(shard, Scope::Except(lane), ALL)?;
+        } else {
+            self.collect(shard, Scope::All, ALL)?;
+            self.release_clean(shard)?;
         }
-        if !request.private
-            && request.timeline.stream.capture()?.is_none()
-            && let Some(addr) = self.borrow(request, || self.place(request, means))?
+        if let Some(claim) = attempt.place()? {
+            return Ok(Some(claim));
+        }
+        if retention == Retention::UntilTrim
+            && !is_captured()?
+            && let Some(claim) = borrow(shard, (lane, request.timeline), || attempt.place())?
         {
-            return Ok(Some(addr));
+            return Ok(Some(claim));
         }
-        self.drain()?;
-        if let Some(addr) = self.place(request, means)? {
-            return Ok(Some(addr));
+        self.drain(shard)?;
+        if let Some(claim) = attempt.place()? {
+            return Ok(Some(claim));
         }
-        self.release_clean()?;
-        self.place(request, means)
+        self.release_all_clean(shard)?;
+        attempt.place()
     }
 
-    /// Takes planned steps until the request is served or stuck.
-    fn place(&self, request: &Request<'_>, means: &mut Means) -> Result<Option<u64>> {
-        loop {
-            let (step, reserved) = self.state.with(|state| {
-                state.check_usable()?;
-                Ok::<_, Error>((state.plan(request, &self.config, means), state.stats.reserved))
-            })?;
-            match step {
-                Step::Done(addr) => return Ok(Some(addr)),
-                Step::Stuck => return Ok(None),
-                Step::Busy => {
-                    self.when_idle(|_| ());
-                    self.collect(Scope::Except(request.lane))?;
-                }
-                Step::Grow(growth) => {
-                    let turn = Turn(self);
-                    if matches!(growth, Growth::Region { .. }) {
-                        means.region_align = QUANTUM;
-                    }
-                    let lane = if request.private { CLEAN } else { request.lane };
-                    let Err(refusal) = turn.grow(growth, lane) else { continue };
-                    turn.tidy(false);
-                    if refusal.error.kind() != DeviceErrorKind::OutOfMemory || refusal.step == 0 {
-                        return Err(refusal.error.into());
-                    }
-                    // Other users of the device have the rest. Carry on as under a lower limit.
-                    means.proven = reserved + refusal.granted;
-                    means.ceiling = means.proven + refusal.step - self.config.granule();
-                }
-                Step::Stitch(stitch) => {
-                    let turn = Turn(self);
-                    let result = turn.stitch(stitch, request);
-                    turn.tidy(result.is_err());
-                    match result {
-                        Err(e) if e.kind() == DeviceErrorKind::OutOfMemory => {
-                            means.may_stitch = false
-                        }
-                        other => return Ok(Some(other?)),
-                    }
-                }
+    /// Sends all streams back to the first shard, gives that the others' free pages, and climbs there.
+    /// What is left in the others lies in pages that are partly in use.
+    fn climb_merged(
+        &self,
+        request: &Request<'_>,
+        want: Want,
+    ) -> Result<Option<(&Lock<Shard>, ChunkId)>> {
+        if self.in_use() + want.size > self.ceiling() {
+            return Ok(None);
+        }
+        self.shards.set_merged(true);
+        let (first, others) = (self.shards.first(), Vec::from_iter(self.shards.all().skip(1)));
+        others.iter().try_for_each(|shard| {
+            self.drain(shard).and_then(|()| self.release_clean(shard)).map(drop)
+        })?;
+        let mut attempt = Attempt::new(self, first, want, Some(request.timeline))?;
+        if let Some(claim) = self.climb(request, &mut attempt, want.size)? {
+            return Ok(Some((first, claim)));
+        }
+        for shard in others.into_iter().filter(|_| !request.is_private) {
+            let lane = shard.with(|shard| shard.arena.lanes_mut().open_unnamed(request.timeline));
+            let attempt = Attempt::new(self, shard, Want { lane, ..want }, Some(request.timeline));
+            let placed = attempt.and_then(|mut attempt| attempt.place());
+            let closed = shard.with(|shard| {
+                shard.arena.lanes_mut()[lane].unpin();
+                shard.arena.close_lane(lane)
+            });
+            drop(closed);
+            if let Some(claim) = placed? {
+                return Ok(Some((shard, claim)));
             }
         }
+        Ok(None)
+    }
+
+    /// Cuts live blocks down to their size. Returns whether any may have had headroom.
+    fn revoke_headroom(&self) -> bool {
+        let revoke = |Shard { arena, blocks, .. }: &mut Shard| {
+            let had_some = arena.headroom.revoke();
+            for id in Vec::from_iter(arena.heap().registered().take_while(|_| had_some)) {
+                arena.shrink(id, blocks.size_for(arena.heap()[id].word()));
+            }
+            had_some
+        };
+        self.shards.all().filter(|shard| shard.with(revoke)).count() > 0
     }
 
     /// Calls the hook, unless this allocation comes from it. Returns whether to try again.
@@ -205,75 +215,13 @@ impl Pool {
             return false;
         }
         Deadline::after(left.min(RECHECK)).block_on(|waker| {
-            self.state.with(|state| {
-                if state.stats.frees() != seen || state.lost.is_some() {
-                    return Poll::Ready(());
-                }
-                state.starved.register(waker);
-                Poll::Pending
-            })
+            let frees = |shard: &mut Shard| {
+                shard.starved.register(waker);
+                (!shard.is_lost()).then(|| shard.frees())
+            };
+            let frees: Option<u64> = self.shards.all().map(|shard| shard.with(frees)).sum();
+            if frees == Some(seen) { Poll::Pending } else { Poll::Ready(()) }
         });
         true
-    }
-}
-
-impl Turn<'_> {
-    /// Housekeeping after a step. It must not fail the request: what is left stays queued.
-    pub(super) fn tidy(&self, all_views: bool) {
-        let _ = self.0.observe(self.prune_views(all_views));
-        let _ = self.run_chores();
-    }
-}
-
-impl State {
-    fn allocate_aligned(&mut self, request: &Request<'_>) -> Option<u64> {
-        self.check_usable().ok()?;
-        let id = self.take_aligned(request.lane, request.size(), request.align)?;
-        Some(self.admit(id, crate::heap::ChunkId::NONE, request.identity()))
-    }
-
-    fn explain(
-        &self,
-        allocator: AllocatorKind,
-        request: &Request<'_>,
-        means: &Means,
-        absolute_ceiling: u64,
-    ) -> OutOfMemory {
-        // The other kinds cannot cut up what is left in the request's own lane.
-        let in_reach =
-            [CLEAN, if allocator == AllocatorKind::BestFit { request.lane } else { CLEAN }];
-        let is_held = |(id, lane): &(_, &super::lanes::Lane)| {
-            *id != VACANT && !in_reach.contains(id) && !matches!(lane.role, Role::None)
-        };
-        let never_fits = request.bytes > absolute_ceiling;
-        let in_use = self.stats.in_use;
-        let ceiling = means.proven.max(self.stats.reserved);
-        // When the live blocks leave no room, nobody waited for other streams' frees.
-        let waited = !never_fits && in_use + request.size() <= means.ceiling;
-        let lanes = self.lanes().filter(is_held).filter(|(_, lane)| waited || !lane.is_shared());
-        let chunks = lanes.flat_map(|(id, _)| self.heap.at_least(id, 0));
-        let held = self.stats.pending + chunks.map(|id| self.heap[id].size).sum::<u64>();
-        let free = ceiling - in_use - held;
-        let kind = match () {
-            () if never_fits => OutOfMemoryKind::NeverFits,
-            () if free < request.size() => OutOfMemoryKind::Full,
-            () => OutOfMemoryKind::Fragmented,
-        };
-        let largest_free_block =
-            in_reach.map(|id| self.heap.largest(id)).into_iter().fold(0, u64::max);
-        let requested = request.bytes;
-        let driver_pool = None;
-        OutOfMemory {
-            kind,
-            requested,
-            ceiling,
-            in_use,
-            held,
-            free,
-            largest_free_block,
-            driver_pool,
-            remedies: Default::default(),
-            brief: Default::default(),
-        }
     }
 }

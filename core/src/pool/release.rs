@@ -1,162 +1,152 @@
-//! Gives memory back to the driver.
-//!
-//! Trims, rollbacks and teardown all queue *chores*, which run in order. If one fails, it and those
-//! behind it wait for the next attempt. So nothing leaks, a page is released only after its last
-//! unmap, an address is reused only after its own, and `reserved` falls only when memory is gone.
+//! Gives memory back to the driver: at a trim, as the source's retention says, and at the pool's end.
 
-use alloc::collections::VecDeque;
+use alloc::boxed::Box;
 use alloc::vec::Vec;
 
-use super::lanes::{CLEAN, VACANT};
-use super::pages::{Backing, Page};
-use super::{AllocatorKind, Pool, State, Turn, virtual_memory};
-use crate::base::addr::Span;
-use crate::base::error::{DeviceError, Result};
+use super::reclaim::{ALL, DEPTH, Scope};
+use super::{Pool, Shard};
+use crate::arena::Retention;
+use crate::base::background::retry;
+use crate::base::error::Result;
 use crate::base::log::debug;
-use crate::device::DeviceMemory;
-use crate::heap::ChunkId;
-use crate::vm::regions::{Regions, refuse_visitor};
-
-/// Whoever queues one vouches that no work uses the memory, and that the chores that it depends on
-/// are ahead of it.
-#[derive(Clone, Copy)]
-pub(super) enum Chore {
-    Unmap(Span),
-    ReleasePage {
-        handle: u64,
-        size: u64,
-    },
-    /// The driver gave `size` bytes of it.
-    ReleaseRegion {
-        home: Span,
-        size: u64,
-    },
-    Unreserve(Span),
-    /// Returns a taken chunk's addresses to the vacant lane.
-    Vacate(ChunkId),
-}
-
-impl Chore {
-    /// The chores that give back a page that is in no view.
-    pub fn for_page(Page { home, backing }: Page) -> impl Iterator<Item = Self> {
-        let (first, second) = match backing {
-            Backing::Handle(handle) => {
-                (Self::Unmap(home), Some(Self::ReleasePage { handle, size: home.len() }))
-            }
-            Backing::Region(size) => (Self::ReleaseRegion { home, size }, None),
-        };
-        [first].into_iter().chain(second)
-    }
-
-    pub fn bytes(self) -> u64 {
-        match self {
-            Self::ReleasePage { size, .. } => size,
-            Self::ReleaseRegion { home, .. } => home.len(),
-            Self::Unmap(_) | Self::Unreserve(_) | Self::Vacate(_) => 0,
-        }
-    }
-
-    pub fn run(self, device: &dyn DeviceMemory, regions: &Regions) -> Result<(), DeviceError> {
-        if let Self::Unmap(home) | Self::ReleaseRegion { home, .. } = self {
-            regions.lose(home.start);
-        }
-        // SAFETY: by the contract of queueing a chore, and each runs successfully only once.
-        unsafe {
-            match self {
-                Self::Unmap(span) => virtual_memory(device)?.unmap(span.start, span.len()),
-                Self::ReleasePage { handle, size } => {
-                    virtual_memory(device)?.release_page(handle, size)
-                }
-                Self::ReleaseRegion { home, size } => device.release(home.start, size),
-                Self::Unreserve(span) => virtual_memory(device)?.unreserve(span.start, span.len()),
-                Self::Vacate(_) => Ok(()),
-            }
-        }
-    }
-}
-
-impl State {
-    /// Queues the release of every page and region that is wholly clean.
-    fn queue_clean_pages(&mut self, granule: u64) {
-        let clean: Vec<ChunkId> = self.heap.at_least(CLEAN, granule).collect();
-        for id in clean {
-            let span = self.pages.inner(self.heap[id].span());
-            let pages: Vec<Page> = self.pages.within(span).collect();
-            let Some(first) = pages.first() else { continue };
-            let chunk = self.heap.take(id, span);
-            self.views.forget(span, &self.pages, &mut self.chores);
-            for page in &pages {
-                self.pages.remove(page.home.start);
-                self.chores.extend(Chore::for_page(*page));
-            }
-            match first.handle() {
-                Some(_) => self.chores.push_back(Chore::Vacate(chunk)),
-                None => self.heap.remove_span(chunk),
-            }
-        }
-    }
-
-    fn queue_empty_ranges(&mut self) {
-        let empty = self.heap.at_least(VACANT, 0).filter(|&id| self.heap[id].is_whole_span());
-        for id in empty.collect::<Vec<_>>() {
-            let range = self.heap[id].span();
-            let chunk = self.heap.take(id, range);
-            self.heap.remove_span(chunk);
-            self.pages.ranges.retain(|other| *other != range);
-            self.chores.push_back(Chore::Unreserve(range));
-        }
-    }
-}
-
-impl Turn<'_> {
-    /// Runs the queued chores, and returns the bytes released.
-    pub(super) fn run_chores(&self) -> Result<u64> {
-        let pool = self.0;
-        let chores: VecDeque<Chore> =
-            pool.state.with(|state| state.check_usable().map(|()| state.chores.clone()))?;
-        let mut done = 0;
-        let result = chores
-            .iter()
-            .try_for_each(|chore| chore.run(&*pool.device, &pool.regions).map(|()| done += 1));
-        let released = chores.iter().take(done).map(|chore| chore.bytes()).sum();
-        pool.state.with(|state| {
-            state.stats.reserved -= released;
-            for chore in state.chores.drain(..done) {
-                if let Chore::Vacate(id) = chore {
-                    state.heap.free(id, VACANT, 0);
-                }
-            }
-        });
-        pool.observe(result.map(|()| released))
-    }
-}
+use crate::base::sync::Lock;
+use crate::order::lanes::{CLEAN, LaneId};
+use crate::order::release::DeferredRelease;
+use crate::order::timeline::unless_capturing;
+use crate::vm::regions::refuse_visitor;
+use crate::vm::{Backing, Release, Turn};
 
 impl Pool {
+    /// Runs the queued releases, and returns their bytes.
+    fn run_releases(&self, _: &Turn<'_>, shard: &Lock<Shard>) -> Result<u64> {
+        let queue = shard.with(|shard| shard.arena.table().queue().clone());
+        if queue.is_empty() {
+            return Ok(0);
+        }
+        self.budget.with(|budget| budget.check_usable())?;
+        let mut done = 0;
+        // SAFETY: by the contract of queueing a release. The turn is ours, so each runs only once.
+        let run = |&release| unsafe { self.mapper.release(release, None) }.map(|()| done += 1);
+        let result = queue.iter().try_for_each(run);
+        shard.with(|shard| shard.arena.finish_releases(done));
+        self.observe(result.map(|()| queue.iter().map(|release| release.bytes()).sum()))
+    }
+
+    /// Retires stale views, or `all` empty ones, and queues the unmapping of those that are done.
+    fn prune_views(&self, _: &Turn<'_>, shard: &Lock<Shard>, all: bool) -> Result<()> {
+        let views = shard.with(|shard| shard.arena.table_mut().evict_views(all));
+        if !views.is_empty() {
+            let fences = self.all_fences().into();
+            shard.with(|shard| shard.arena.table_mut().retire_views(views, fences));
+        }
+        while let Some(fences) = shard.with(|shard| shard.arena.table().view_fences()) {
+            fences.iter().try_for_each(|fence| fence.poll().map(drop))?;
+            if !shard.with(|shard| shard.arena.table_mut().release_views()) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Housekeeping after a step. It must not fail the request: what is left stays queued.
+    pub(super) fn tidy(&self, turn: &Turn<'_>, shard: &Lock<Shard>, all_views: bool) {
+        let _ = self.observe(self.prune_views(turn, shard, all_views));
+        let _ = self.run_releases(turn, shard);
+    }
+
     /// Releases every page and region that is wholly clean, and returns their bytes.
-    pub(super) fn release_clean(&self) -> Result<u64> {
-        if let Some(pooled) = &self.pooled {
-            return self.trim_pooled(pooled);
+    pub(super) fn release_clean(&self, shard: &Lock<Shard>) -> Result<u64> {
+        self.mapper.with_turn(|turn| {
+            shard.with(|shard| self.config.source.release_clean(&mut shard.arena));
+            self.prune_views(turn, shard, true)?;
+            let released = self.run_releases(turn, shard)?;
+            shard.with(|shard| shard.arena.release_empty_ranges());
+            debug!("released {} bytes", released);
+            self.run_releases(turn, shard).map(|_| released)
+        })
+    }
+
+    /// The same, and then what the driver's pool keeps of it, which takes a wait for every stream.
+    pub(super) fn release_all_clean(&self, shard: &Lock<Shard>) -> Result<u64> {
+        let released = self.release_clean(shard)?;
+        self.mapper.driver_pool().map_or(Ok(released), |pool| pool.trim(self.all_fences()))
+    }
+
+    /// For `cuda-malloc`: releases the blocks whose work is done. The driver may block over that.
+    pub fn release_idle(&self) -> Result<()> {
+        let shard = self.shards.first();
+        // A visitor's thread has the turn already.
+        if self.config.source.retention() == Retention::UntilIdle && refuse_visitor().is_ok() {
+            self.collect(shard, Scope::All, DEPTH)?;
+            if shard.with(|shard| shard.arena.largest_free(CLEAN) > 0) {
+                self.release_clean(shard)?;
+            }
         }
-        let turn = self.take_turn();
-        if self.config.kind() != AllocatorKind::BestFit {
-            self.state.with(State::queue_idle_regions);
-            return turn.run_chores();
+        Ok(())
+    }
+
+    /// For `cuda-malloc-async`: hands a lane's free blocks to the driver, in the order of its stream.
+    /// Those of a private pool or a capturing stream stay.
+    pub(super) fn give_back(&self, lane: LaneId) -> Result<()> {
+        let shard = self.shards.first();
+        // A block leaves the books first, since the driver may give its address out again at once.
+        let withdraw = |shard: &mut Shard| {
+            (!shard.is_lost() && shard.arena.lanes_mut().is_shared(lane)).then_some(())?;
+            Some((shard.arena.withdraw(lane)?, shard.arena.lanes()[lane].timeline().cloned()))
+        };
+        while let Some((block, timeline)) = shard.with(withdraw) {
+            let size = if let Backing::Region(size) = block.backing { size } else { 0 };
+            let freed = timeline.as_ref().map_or(Ok(()), |t| t.refuse_capture()).and_then(|()| {
+                let stream = timeline.as_ref().map(|timeline| &*timeline.stream);
+                // SAFETY: a lane's stream is behind all uses of its free blocks, and clean ones have none.
+                Ok(unsafe {
+                    self.mapper.release(Release::Region { home: block.home, size }, stream)
+                }?)
+            });
+            shard
+                .with(|shard| shard.arena.settle_withdrawal(lane, freed.is_err().then_some(block)));
+            if !unless_capturing(freed)? {
+                break;
+            }
         }
-        self.state.with(|state| state.queue_clean_pages(self.config.granule()));
-        turn.prune_views(true)?;
-        let released = turn.run_chores()?;
-        self.state.with(State::queue_empty_ranges);
-        turn.run_chores()?;
-        debug!("released {} bytes", released);
-        Ok(released)
+        Ok(())
     }
 
     pub fn trim(&self) -> Result<u64> {
         refuse_visitor()?;
-        self.drain()?;
-        let released = self.release_clean()?;
-        self.state.with(|state| state.high_water = state.stats.in_use);
-        self.close_idle_lanes();
-        Ok(released)
+        let mut released = 0;
+        for shard in self.shards.all() {
+            self.drain(shard)?;
+            released += self.release_all_clean(shard)?;
+            shard.with(|shard| shard.blocks.note_trim(&mut shard.arena));
+        }
+        self.shards.set_merged(false);
+        self.close_lanes(ALL).map(|()| released)
+    }
+}
+
+/// Everything that the pool holds is released, once nothing uses it any more.
+impl Drop for Pool {
+    fn drop(&mut self) {
+        if self.device.is_inherited() || self.budget.with(|budget| budget.lost.is_some()) {
+            return;
+        }
+        let (mut releases, mut graphs) = (Vec::new(), Vec::new());
+        for shard in self.shards.all() {
+            shard.with(|Shard { arena, deferred, .. }| {
+                releases.extend(arena.table_mut().release_all());
+                let kept = arena.lanes().all().flat_map(|(_, lane)| lane.keepers());
+                let used = deferred.entries().flat_map(|entry| &entry.users.graphs);
+                graphs.extend(kept.chain(used.map(|graph| &graph.alive)).cloned());
+            });
+        }
+        if !releases.is_empty() {
+            let mapper = self.mapper.clone();
+            // SAFETY: it runs once all work and graphs are done, and a call that failed changed nothing.
+            let run = move |release| retry(|| Ok(unsafe { mapper.release(release, None) }?));
+            // Nobody is left to tell of an error, and after one the rest stays where it is.
+            let release = Box::new(move || _ = releases.into_iter().try_for_each(run));
+            DeferredRelease { fences: self.all_fences(), graphs, release }.run();
+        }
     }
 }

@@ -2,10 +2,15 @@
 
 use core::fmt;
 
-use super::Pool;
+use super::{Pool, Shard};
 use crate::base::addr::ByteSize;
+use crate::order::lanes::VACANT;
+use crate::vm::Reserved;
 
 /// A runtime's figures at one moment. Sizes are bytes.
+///
+/// Threads that keep each other waiting get shards of their own. The peaks of all but `reserved` are
+/// then the sums of the shards' peaks, which need not have come at the same time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
 #[non_exhaustive]
@@ -43,58 +48,23 @@ pub struct Stats {
     pub limit: Option<u64>,
 }
 
-/// Peaks rarely rise once a job is warm, so a branch costs less than always storing.
-#[inline(always)]
-pub(super) fn raise(peak: &mut u64, now: u64) {
-    if now > *peak {
-        *peak = now;
-    }
-}
-
 impl Stats {
-    /// Counts a block of `size` for a request of `bytes`.
-    #[inline(always)]
-    pub(crate) fn admit(&mut self, size: u64, bytes: u64) {
-        self.allocations += 1;
-        self.live_allocations += 1;
-        self.in_use += size;
-        self.requested += bytes;
-        raise(&mut self.peak_live_allocations, self.live_allocations);
-        raise(&mut self.peak_in_use, self.in_use);
-        raise(&mut self.peak_requested, self.requested);
-        raise(&mut self.largest_allocation, size);
-    }
-
-    #[inline(always)]
-    pub(crate) fn dismiss(&mut self, size: u64, bytes: u64) {
-        self.live_allocations -= 1;
-        self.in_use -= size;
-        self.requested -= bytes;
-    }
-
-    pub(crate) fn add_pending(&mut self, bytes: u64) {
-        self.pending += bytes;
-        raise(&mut self.peak_pending, self.pending);
-    }
-
-    pub(crate) fn reset_peaks(&mut self) {
-        self.peak_live_allocations = self.live_allocations;
-        self.peak_in_use = self.in_use;
-        self.peak_requested = self.requested;
-        self.peak_pending = self.pending;
-        self.peak_reserved = self.reserved;
-        self.largest_allocation = 0;
-    }
-
-    /// Changes with every free.
-    pub(super) fn frees(&self) -> u64 {
-        self.allocations - self.live_allocations
-    }
-
-    pub(super) fn add_reserved(&mut self, bytes: u64) {
-        self.reserved += bytes;
-        self.total_reserved += bytes;
-        self.peak_reserved = self.peak_reserved.max(self.reserved);
+    /// Adds another shard's counts. Their peaks need not have come at once, so those are upper bounds.
+    fn add(self, other: Self) -> Self {
+        Self {
+            allocations: self.allocations + other.allocations,
+            live_allocations: self.live_allocations + other.live_allocations,
+            in_use: self.in_use + other.in_use,
+            requested: self.requested + other.requested,
+            pending: self.pending + other.pending,
+            peak_live_allocations: self.peak_live_allocations + other.peak_live_allocations,
+            peak_in_use: self.peak_in_use + other.peak_in_use,
+            peak_requested: self.peak_requested + other.peak_requested,
+            peak_pending: self.peak_pending + other.peak_pending,
+            largest_allocation: self.largest_allocation.max(other.largest_allocation),
+            largest_free_block: self.largest_free_block.max(other.largest_free_block),
+            ..self
+        }
     }
 }
 
@@ -121,15 +91,42 @@ impl fmt::Display for Stats {
 
 impl Pool {
     pub fn stats(&self) -> Stats {
-        let stats = self.state.with(|state| Stats {
-            largest_free_block: state.largest_shared_block(),
-            ..state.stats
-        });
-        self.pooled.as_ref().map_or(stats, |pooled| pooled.restate(stats))
+        let of = |shard: &mut Shard| {
+            let shared = shard.arena.lanes().all().filter(|(_, l)| l.private_key().is_none());
+            let largest =
+                shared.filter(|(id, _)| *id != VACANT).map(|(id, _)| shard.arena.largest_free(id));
+            Stats { largest_free_block: largest.fold(0, u64::max), ..shard.blocks.stats() }
+        };
+        let sum = self.shards.all().map(|shard| shard.with(of)).fold(Stats::default(), Stats::add);
+        let Reserved { now, peak, total } = self.mapper.reserved();
+        let most = if self.shards.are_several() { peak } else { u64::MAX };
+        Stats {
+            reserved: now,
+            peak_reserved: peak,
+            total_reserved: total,
+            peak_in_use: sum.peak_in_use.min(most),
+            peak_requested: sum.peak_requested.min(most),
+            limit: self.budget.with(|budget| budget.limit),
+            ..sum
+        }
+    }
+
+    /// One figure, added up over the shards.
+    pub(super) fn sum(&self, figure: impl Fn(&Shard) -> u64) -> u64 {
+        self.shards.all().map(|shard| shard.with(|shard| figure(shard))).sum()
+    }
+
+    pub fn in_use(&self) -> u64 {
+        self.sum(|shard| shard.blocks.stats().in_use)
+    }
+
+    /// The pending bytes that wait for a stream or a graph, and not in a quarantine.
+    pub fn deferred(&self) -> u64 {
+        self.sum(|shard| shard.deferred.bytes())
     }
 
     pub fn reset_peaks(&self) {
-        self.state.with(|state| state.stats.reset_peaks());
-        self.pooled.iter().for_each(|pooled| pooled.reset_peak());
+        self.shards.all().for_each(|shard| shard.with(|shard| shard.blocks.reset_peaks()));
+        self.mapper.reset_peak();
     }
 }

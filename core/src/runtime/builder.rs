@@ -6,6 +6,7 @@ use alloc::string::String;
 use alloc::sync::{Arc, Weak};
 use core::fmt;
 
+use crate::arena::{AllocatorKind, Slack};
 use crate::base::error::{Error, OutOfMemory, Result};
 use crate::base::report::Report;
 use crate::base::shape::Shape;
@@ -14,7 +15,7 @@ use crate::debug::inspect::{Inspector, Options};
 use crate::device::DeviceMemory;
 use crate::handles::shared::{ShapeHook, Shared};
 use crate::host::{HostPools, HostPoolsBuilder};
-use crate::pool::{AllocatorKind, Choices, Pool, Slack};
+use crate::pool::{Choices, Pool};
 use crate::runtime::Runtime;
 use crate::runtime::settings::{Settings, is_fraction};
 
@@ -108,8 +109,8 @@ impl RuntimeBuilder {
     }
 
     /// The largest page, rounded up to the device's granularity. Smaller pages pin less memory and
-    /// cost more driver calls. By default pages grow with the pool from 20 to 64 MiB, and are at most
-    /// 1/512 of the limit.
+    /// cost more driver calls. By default pages grow with the pool up to 128 MiB, shrink as the device
+    /// fills, and are at most 1/4096 of a limit.
     pub fn page_size(mut self, bytes: u64) -> Self {
         self.choices.page_size = Some(bytes);
         self
@@ -293,8 +294,10 @@ impl RuntimeBuilder {
         }
         let host_pools =
             self.shared_host.unwrap_or_else(|| self.host.shared_device(self.device).build());
+        let inspector = Inspector::new(self.options);
         let shared = Arc::new(Shared {
-            inspector: Inspector::new(self.options, pool.config.kind()),
+            is_plain: inspector.is_none() && pool.config.source.splits(),
+            inspector,
             staging: host_pools.pinned(pool.config.info.numa_node),
             host_pools,
             pool,

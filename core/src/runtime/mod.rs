@@ -10,6 +10,7 @@ use alloc::vec::Vec;
 use core::any::Any;
 use core::fmt;
 
+use crate::arena::{AllocatorKind, Owner};
 use crate::base::error::{Error, OutOfMemory, Result};
 use crate::base::once::OnceMap;
 use crate::base::report::Allocation;
@@ -19,11 +20,11 @@ use crate::handles::lease::Lease;
 use crate::handles::private::PrivatePool;
 use crate::handles::shared::Shared;
 use crate::handles::stream::Stream;
-use crate::heap::LaneId;
 use crate::host::HostPools;
 use crate::order::external::ExternalStream;
+use crate::order::lanes::LaneId;
 use crate::order::timeline::{Fence, Timeline};
-use crate::pool::{AllocatorKind, Owner, Stats, Users};
+use crate::pool::{Stats, Users};
 use crate::runtime::builder::RuntimeBuilder;
 use crate::transfer::xfeed::{Infeed, Outfeed};
 use crate::vm::regions::{Region, RegionVisitor, Visitor};
@@ -193,13 +194,13 @@ impl Runtime {
 
     /// The id and sizes of the live allocation or buffer that starts at `addr`.
     pub fn allocation(&self, addr: u64) -> Option<Allocation> {
-        self.shared.allocation(addr)
+        self.shared.pool.record(addr).map(|record| record.facts)
     }
 
     /// Every live allocation and buffer, oldest first.
     pub fn allocations(&self) -> Vec<Allocation> {
         let mut all = Vec::new();
-        self.shared.list_allocations(&mut all);
+        self.shared.pool.records(&mut all, |record| record.facts);
         all.sort_unstable_by_key(|allocation| allocation.id);
         all
     }
@@ -239,13 +240,12 @@ impl Runtime {
 
     /// The figures as they stand.
     pub fn stats(&self) -> Stats {
-        self.shared.visible_stats()
+        self.shared.pool.stats()
     }
 
     /// Sets every peak to its current value, and the largest allocation to 0.
     pub fn reset_peaks(&self) {
         self.shared.pool.reset_peaks();
-        self.shared.inspection().into_iter().for_each(|inspection| inspection.reset_peaks());
     }
 
     /// Describes the device.
@@ -267,6 +267,14 @@ impl Runtime {
     #[doc(hidden)]
     pub fn audit(&self) -> Result<(), &'static str> {
         self.shared.pool.audit()
+    }
+
+    /// Gives the stream a shard, as if its thread had waited long for others. For tightfit's own tests.
+    #[doc(hidden)]
+    pub fn give_shard(&self, stream: &Stream) {
+        if self.shared.is_plain && stream.check_runtime(&self.shared).is_ok() {
+            self.shared.pool.give_shard(&stream.timeline);
+        }
     }
 }
 
@@ -310,13 +318,13 @@ impl Runtime {
 impl Runtime {
     /// The region that holds `addr`, if it is this runtime's device memory or in its host pools.
     pub fn describe(&self, addr: u64) -> Option<Region> {
-        self.shared.pool.regions.describe(addr).or_else(|| self.shared.host_pools.describe(addr))
+        self.shared.pool.regions().describe(addr).or_else(|| self.shared.host_pools.describe(addr))
     }
 
     /// Its regions of device memory, by address. A page that has moved is listed at each of its
     /// addresses. With `cuda-malloc-async`, each allocation counts as a region.
     pub fn regions(&self) -> Vec<Region> {
-        self.shared.pool.regions.all()
+        self.shared.pool.regions().all()
     }
 
     /// Its device memory as blocks and holes, by address. For bindings.
@@ -337,13 +345,13 @@ impl Runtime {
     /// Says whether memory is leaking or held by pending frees, and what holds it.
     pub fn explain(&self) -> Explanation {
         self.shared.pool.notice_finished_frees();
-        self.shared.explain(self.allocations(), None)
+        Explanation::of(&self.shared.pool, self.allocations(), None)
     }
 
     /// Says why a request failed. Call it before the job's buffers are dropped, or from a
     /// [spill hook](RuntimeBuilder::spill_hook).
     pub fn explain_failure(&self, failure: &OutOfMemory) -> Explanation {
-        self.shared.explain(self.allocations(), Some(failure))
+        Explanation::of(&self.shared.pool, self.allocations(), Some(failure))
     }
 }
 

@@ -6,11 +6,11 @@ use alloc::vec::Vec;
 use core::str::FromStr;
 use core::time::Duration;
 
+use crate::arena::{AllocatorKind, Slack};
 use crate::base::addr::mib;
 use crate::base::error::{Error, Result};
 use crate::base::text::{is_spelling_of, parse_size, refuse, suggestion};
 use crate::host::HostPoolsBuilder;
-use crate::pool::{AllocatorKind, Slack};
 use crate::runtime::registry::VirtualDevice;
 
 const DEFAULT_QUARANTINE: u64 = mib(64);

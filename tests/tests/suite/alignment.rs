@@ -40,7 +40,6 @@ on_allocators! {
     best_fit: |builder| builder;
     best_fit_in_regions: |builder| builder.virtual_memory(false);
     region: |builder| builder.allocator(AllocatorKind::Region);
-    #[ignore = "fails today"]
     cuda_malloc: |builder| builder.allocator(AllocatorKind::CudaMalloc);
     cuda_malloc_async: |builder| builder.allocator(AllocatorKind::CudaMallocAsync);
 }

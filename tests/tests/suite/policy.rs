@@ -38,11 +38,10 @@ fn growth_adds_only_what_is_missing() {
 fn pages_grow_with_the_pool_and_shrink_with_its_limit() {
     let builder = || mock::Device::new().builder();
     for (builder, later_limit, size, page) in [
-        (builder(), None, 5, 20),
-        (builder(), None, 8, 32),
-        (builder(), None, 32, 64),
-        (builder().limit(gib(4)), None, 4, 8),
-        (builder(), Some(gib(4)), 4, 8),
+        (builder(), None, 3, 256),
+        (builder().limit(gib(4)), None, 4, 2),
+        (builder().limit(gib(64)), None, 4, 16),
+        (builder(), Some(gib(4)), 4, 2),
         (builder().page_size(mib(20)), None, 15, 20),
     ] {
         let (runtime, stream) = start(builder);

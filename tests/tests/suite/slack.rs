@@ -47,7 +47,6 @@ fn training_step(weights: u64, phases: &[Vec<(u64, u64)>]) -> Job {
 }
 
 #[test]
-#[ignore = "fails today"]
 fn blocks_in_the_slack_do_not_pin_the_pages_that_a_large_request_needs() {
     // The second phase just misses the holes of the first, so a pool with slack to spare grows.
     let phases = [vec![(mib(128), mib(1)); 24], vec![(mib(130), mib(129)); 24]];
@@ -65,7 +64,6 @@ fn random_phase(rng: &mut fastrand::Rng) -> Vec<(u64, u64)> {
 }
 
 #[test]
-#[ignore = "fails today"]
 fn what_no_slack_serves_the_default_serves_too() {
     const SEEDS: u64 = 24;
     let failures = Vec::from_iter((0..SEEDS).filter_map(|seed| {
@@ -88,13 +86,11 @@ fn assert_fits_in_105_percent(make: impl Fn(u64) -> Job) {
 }
 
 #[test]
-#[ignore = "fails today"]
 fn a_server_fits_in_105_percent_of_its_peak() {
     assert_fits_in_105_percent(|seed| Job::serving(seed, 100_000));
 }
 
 #[test]
-#[ignore = "fails today"]
 fn a_server_on_64_streams_fits_in_105_percent_of_its_peak() {
     assert_fits_in_105_percent(|seed| Job::streams(seed, 40_000));
 }

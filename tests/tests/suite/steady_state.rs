@@ -9,9 +9,8 @@ const PASSES: usize = 64;
 const WARM_UP: usize = 4;
 
 #[test]
-#[ignore = "fails today"]
 fn page_moves_settle_when_blocks_keep_growing() {
-    let job = Job::growing_cache(80);
+    let job = Job::growing_cache(780);
     let by_default = Replay::new(&job, |builder| builder).pass().unwrap().backend_calls;
     let unlimited = Replay::new(&job, |builder| builder.slack(Slack::Unlimited));
     let (unlimited, operations) = (unlimited.pass().unwrap().backend_calls, job.operations());
@@ -27,7 +26,6 @@ fn passes(job: &Job, slack: Option<Slack>) -> Vec<Pass> {
 }
 
 #[test]
-#[ignore = "fails today"]
 fn reserved_memory_settles_on_64_streams() {
     let job = Job::streams(0, 20_000);
     let passes = passes(&job, None);
@@ -37,7 +35,6 @@ fn reserved_memory_settles_on_64_streams() {
 }
 
 #[test]
-#[ignore = "fails today"]
 fn driver_calls_settle_on_64_streams() {
     let job = Job::streams(0, 20_000);
     // Handing memory from one stream to another takes events, whatever the slack.
@@ -53,7 +50,6 @@ fn driver_calls_settle_on_64_streams() {
 }
 
 #[test]
-#[ignore = "fails today"]
 fn a_limit_that_served_the_first_passes_serves_them_all() {
     let job = Job::streams(0, 20_000);
     let warmed_up = |percent: u64| {

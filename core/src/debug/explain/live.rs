@@ -54,13 +54,12 @@ fn group<'a>(sorted: impl Iterator<Item = &'a Allocation>) -> Groups<Key> {
 }
 
 impl Explanation {
-    /// `stats` are as the user counts.
     pub(crate) fn of(
         pool: &Pool,
-        stats: Stats,
         mut blocks: Vec<Allocation>,
         failure: Option<&OutOfMemory>,
     ) -> Self {
+        let stats = pool.stats();
         blocks
             .sort_unstable_by(|a, b| (&a.site, a.requested_size).cmp(&(&b.site, b.requested_size)));
         // Ids count allocations, so a block with an earlier id has been live from that point on.
@@ -71,8 +70,8 @@ impl Explanation {
         let kept = group(blocks.iter().filter(|block| first < block.id && block.id <= last));
         let growth = Growth::of(stats.allocations, floors, kept.blocks, stats.peak_requested);
         let live = group(blocks.iter());
-        // The pool's own figure leaves out a quarantine, which is emptied before memory runs out.
-        let (shortage, pending) = (failure.map(Shortage::from), pool.stats().pending);
+        // This leaves out a quarantine, which is emptied before memory runs out.
+        let (shortage, pending) = (failure.map(Shortage::from), pool.deferred());
         let evidence = Evidence { shortage, growth, live: live.bytes, pending, trapped: 0 };
         let advice =
             failure.filter(|_| evidence.verdict() == Verdict::Fragmented).map(OutOfMemory::advice);

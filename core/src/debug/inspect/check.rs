@@ -2,16 +2,17 @@
 
 use alloc::format;
 use alloc::string::String;
-use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use super::{Block, Inspection};
+use super::Inspection;
+use super::retire::Held;
+use crate::arena::Owner;
 use crate::base::background::retry;
 use crate::base::error::{Error, Result};
 use crate::base::report::{Damage, Report};
 use crate::debug::guard::{MASK, Mask};
 use crate::order::timeline::Fence;
-use crate::pool::{Owner, Users};
+use crate::pool::{Record, Users};
 
 fn verdict(found: Vec<Damage>) -> Result<()> {
     if found.is_empty() { Ok(()) } else { Err(Error::Damaged(found)) }
@@ -23,13 +24,13 @@ impl Inspection<'_> {
     }
 
     /// Reads the guards, as they stand after all work queued so far on any stream.
-    fn examine(self, blocks: &[Arc<Block>]) -> Result<Vec<Damage>> {
+    fn examine(self, blocks: &[Record]) -> Result<Vec<Damage>> {
         let (mut found, mut bytes) = (Vec::new(), [0; MASK]);
         let mut read = || {
             self.pool.all_fences().iter().try_for_each(Fence::synchronize)?;
-            for Block { facts, .. } in blocks.iter().filter(|b| b.is_dressed).map(|b| &**b) {
+            for Record { facts, .. } in blocks.iter().filter(|block| block.is_masked()) {
                 for mask in Mask::guards(facts) {
-                    // SAFETY: the `Arc` keeps the block from the pool, and the work that wrote the
+                    // SAFETY: the record's note keeps the block from the pool, and the work that wrote the
                     // guards is done.
                     unsafe { self.pool.device.read(mask.addr, &mut bytes) }?;
                     found.extend(mask.compare(facts, [&bytes[..]]));
@@ -40,10 +41,9 @@ impl Inspection<'_> {
         self.pool.observe(read()).map(|()| found)
     }
 
-    fn live_blocks(self) -> Vec<Arc<Block>> {
-        let mut blocks: Vec<_> = self
-            .ledger
-            .with(|ledger| ledger.live.values().map(|(block, _)| block.clone()).collect());
+    fn live_blocks(self) -> Vec<Record> {
+        let mut blocks = Vec::new();
+        self.pool.records(&mut blocks, |record| record);
         blocks.sort_unstable_by_key(|block| block.facts.id);
         blocks
     }
@@ -52,9 +52,7 @@ impl Inspection<'_> {
         if addr == 0 {
             return Ok(());
         }
-        let block =
-            self.ledger.with(|ledger| ledger.live.get(&addr).map(|(block, _)| block.clone()));
-        verdict(self.examine(&[block.ok_or(Error::UnknownAddress(addr))?])?)
+        verdict(self.examine(&[self.pool.record(addr).ok_or(Error::UnknownAddress(addr))?])?)
     }
 
     pub fn check_all(self) -> Result<()> {
@@ -66,8 +64,8 @@ impl Inspection<'_> {
         if addr == 0 {
             return Ok(());
         }
-        let mut freed = self.dismiss(addr, owner, users)?;
-        let found = self.examine(core::slice::from_ref(&freed.block));
+        let mut freed = self.detach(addr, owner, users)?;
+        let found = self.examine(core::slice::from_ref(&freed.block.record));
         // A graph may still run, and what it does then is checked as at any free.
         freed.is_checked = found.is_ok() && freed.users.graphs.is_empty();
         self.retire(freed);
@@ -83,20 +81,17 @@ impl Inspection<'_> {
     /// Says all that is left to say.
     pub fn shut_down(self) {
         self.write_trace().unwrap_or_else(|why| self.report(&Report::Incomplete(why)));
-        if self.ledger.with(|ledger| core::mem::replace(&mut ledger.has_shut_down, true)) {
+        if !self.held.with(Held::shut_down) {
             return;
         }
         let flushed = retry(|| self.flush());
-        let (live, held): (_, Vec<_>) = (
-            self.live_blocks(),
-            self.ledger.with(|l| l.parked.iter().map(|freed| freed.block.clone()).collect()),
-        );
+        let (live, parked) = (self.live_blocks(), self.held.with(|held| held.parked()));
         let guarded: Vec<_> =
-            live.iter().chain(&held).filter(|_| self.options.guard).cloned().collect();
+            live.iter().chain(&parked).filter(|_| self.options.guard).cloned().collect();
         let found =
             if guarded.is_empty() { Ok(Vec::new()) } else { retry(|| self.examine(&guarded)) };
-        let unseen = self.ledger.with(|ledger| ledger.samples.len() + ledger.quarantine.len())
-            + found.as_ref().map_or(guarded.len(), |_| 0);
+        let unseen =
+            self.held.with(|held| held.unseen()) + found.as_ref().map_or(guarded.len(), |_| 0);
         found.iter().flatten().for_each(|damage| self.report(&Report::Damage(damage.clone())));
         if unseen > 0 {
             let why = flushed.and(found).err().unwrap_or(Error::Capturing);
@@ -109,12 +104,12 @@ impl Inspection<'_> {
 
     /// Precedes the drop of the pool.
     pub fn close(self) {
-        if self.options.has_last_words() {
+        if self.options.reports_at_shutdown() {
             self.shut_down();
         }
         // The pool must know of the graphs that still use these.
-        for freed in self.ledger.with(|ledger| core::mem::take(&mut ledger.parked)) {
-            self.pool.free_block(freed.block.base, freed.users);
+        while let Some(freed) = self.held.with(Held::unpark) {
+            self.pool.free_detached(freed.block, freed.users);
         }
     }
 }

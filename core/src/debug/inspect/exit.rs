@@ -28,7 +28,7 @@ pub(crate) trait Inspected: Send + Sync + 'static {
 }
 
 pub(crate) fn watch(owner: &Arc<impl Inspected>) {
-    if IS_MODEL || !owner.inspection().is_some_and(|i| i.options.has_last_words()) {
+    if IS_MODEL || !owner.inspection().is_some_and(|i| i.options.reports_at_shutdown()) {
         return;
     }
     let mut watched = WATCHED.lock().unwrap_or_else(PoisonError::into_inner);

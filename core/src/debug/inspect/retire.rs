@@ -8,17 +8,18 @@
 //!
 //! Samples are compared in batches, when their copies are done.
 
+use alloc::collections::VecDeque;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use super::{Block, Inspection, Ledger};
+use super::Inspection;
 use crate::base::addr::{QUANTUM, mib};
 use crate::base::error::{Error, Result};
 use crate::base::report::{Allocation, Report};
 use crate::debug::guard::{MASK, Mask};
 use crate::host::HostBuffer;
-use crate::order::timeline::{Capture, Fence};
-use crate::pool::{Users, unless_capturing};
+use crate::order::timeline::{Fence, unless_capturing};
+use crate::pool::{Detached, Record, Users};
 
 /// Host memory for samples, beyond the size of the quarantine.
 const SAMPLE_ROOM: u64 = mib(16);
@@ -30,7 +31,7 @@ const BATCH: u32 = 16;
 const LOOK_BACK: usize = 2;
 
 pub(super) struct Freed {
-    pub block: Arc<Block>,
+    pub block: Detached,
     pub users: Users,
     /// Whether its guards need no further look.
     pub is_checked: bool,
@@ -39,7 +40,8 @@ pub(super) struct Freed {
 impl Freed {
     /// `advance` is asked about each fence that is not known to be done.
     fn is_idle(&self, advance: &impl Fn(&Fence) -> Result<bool>) -> Result<bool> {
-        if self.users.graphs.iter().any(Capture::is_alive) || Arc::strong_count(&self.block) > 1 {
+        let is_in_check = self.block.record.note.iter().any(|note| Arc::strong_count(note) > 1);
+        if self.users.has_graph() || is_in_check {
             return Ok(false);
         }
         self.users.fences.iter().try_fold(true, |all, fence| Ok(advance(fence)? && all))
@@ -64,21 +66,46 @@ fn wait(fence: &Fence) -> Result<bool> {
     unless_capturing(fence.synchronize())
 }
 
-impl Ledger {
-    fn unpark(&mut self) -> Option<Freed> {
-        self.parked.pop_front().inspect(|f| self.stats.pending -= f.block.facts.allocated_size)
+/// The freed blocks that the pool does not have yet, and the samples that are not yet compared.
+#[derive(Default)]
+pub(super) struct Held {
+    parked: VecDeque<Freed>,
+    quarantine: VecDeque<Detached>,
+    quarantined: u64,
+    samples: VecDeque<Sample>,
+    sampled: u64,
+    /// Frees since the samples were last looked at.
+    unpolled: u32,
+    has_shut_down: bool,
+}
+
+impl Held {
+    /// Returns whether this is the first time.
+    pub fn shut_down(&mut self) -> bool {
+        !core::mem::replace(&mut self.has_shut_down, true)
     }
 
-    fn evict(&mut self) -> Option<Arc<Block>> {
-        self.quarantine.pop_front().inspect(|block| {
-            self.quarantined -= block.facts.allocated_size;
-            self.stats.pending -= block.facts.allocated_size;
-        })
+    pub fn parked(&self) -> Vec<Record> {
+        self.parked.iter().map(|freed| freed.block.record.clone()).collect()
     }
 
-    fn detain(&mut self, block: Arc<Block>) {
-        self.quarantined += block.facts.allocated_size;
-        self.stats.add_pending(block.facts.allocated_size);
+    pub fn unpark(&mut self) -> Option<Freed> {
+        self.parked.pop_front()
+    }
+
+    /// How many blocks are in quarantine, or have a sample that is not compared.
+    pub fn unseen(&self) -> usize {
+        self.samples.len() + self.quarantine.len()
+    }
+
+    fn evict(&mut self) -> Option<Detached> {
+        let block = self.quarantine.pop_front()?;
+        self.quarantined -= block.record.facts.allocated_size;
+        Some(block)
+    }
+
+    fn add_to_quarantine(&mut self, block: Detached) {
+        self.quarantined += block.record.facts.allocated_size;
         self.quarantine.push_back(block);
     }
 }
@@ -86,12 +113,12 @@ impl Ledger {
 impl Inspection<'_> {
     /// Takes a dismissed block as far as it can go now. A failure leaves it parked for a later call.
     pub(super) fn retire(self, freed: Freed) {
-        if !freed.block.is_dressed {
-            return self.pool.free_block(freed.block.base, freed.users);
+        if !freed.block.record.is_masked() {
+            return self.pool.free_detached(freed.block, freed.users);
         }
-        let (parked, is_due) = self.ledger.with(|ledger| {
-            ledger.unpolled = (ledger.unpolled + 1) % BATCH;
-            (ledger.parked.len(), ledger.unpolled == 0 || ledger.sampled > SAMPLE_ROOM)
+        let (parked, is_due) = self.held.with(|held| {
+            held.unpolled = (held.unpolled + 1) % BATCH;
+            (held.parked.len(), held.unpolled == 0 || held.sampled > SAMPLE_ROOM)
         });
         let _ = self.pool.observe(self.advance(freed, &Fence::poll));
         let _ = self.pool.observe(self.revisit(parked.min(LOOK_BACK), &Fence::poll));
@@ -102,39 +129,38 @@ impl Inspection<'_> {
 
     /// Returns whether the block got past being parked.
     fn advance(self, freed: Freed, advance: &impl Fn(&Fence) -> Result<bool>) -> Result<bool> {
-        let undressed = freed.is_idle(advance).and_then(|idle| Ok(idle && self.undress(&freed)?));
-        if undressed == Ok(true) {
-            self.detain_or_release(freed.block)?;
+        let sampled =
+            freed.is_idle(advance).and_then(|idle| Ok(idle && self.sample_and_poison(&freed)?));
+        if sampled == Ok(true) {
+            self.quarantine_or_free(freed.block)?;
         } else {
-            self.ledger.with(|ledger| {
-                ledger.stats.add_pending(freed.block.facts.allocated_size);
-                ledger.parked.push_back(freed);
-            });
+            self.pool.keep_detached();
+            self.held.with(|held| held.parked.push_back(freed));
         }
-        undressed
+        sampled
     }
 
     /// Looks at the `count` oldest parked blocks, and returns whether any went on.
     fn revisit(self, count: usize, advance: &impl Fn(&Fence) -> Result<bool>) -> Result<bool> {
-        let mut oldest = (0..count).map_while(|_| self.ledger.with(Ledger::unpark));
+        let mut oldest = (0..count).map_while(|_| self.held.with(Held::unpark));
         oldest.try_fold(false, |any, freed| Ok(self.advance(freed, advance)? || any))
     }
 
     /// Whether the block's stream can take work for a sample of `cost` bytes now.
-    fn can_sample(self, block: &Block, cost: u64) -> Result<bool> {
+    fn can_sample(self, block: &Detached, cost: u64) -> Result<bool> {
         let room = SAMPLE_ROOM.saturating_add(self.options.quarantine);
-        Ok(self.ledger.with(|ledger| ledger.sampled) + cost <= room
+        Ok(self.held.with(|held| held.sampled) + cost <= room
             && block.timeline.stream.capture()?.is_none())
     }
 
-    fn undress(self, Freed { block, is_checked, .. }: &Freed) -> Result<bool> {
+    fn sample_and_poison(self, Freed { block, is_checked, .. }: &Freed) -> Result<bool> {
         let has_guards = self.options.guard && !is_checked;
         if !self.can_sample(block, if has_guards { QUANTUM } else { 0 })? {
             return Ok(false);
         }
         let sample = has_guards.then(|| self.sample(block, true)).transpose()?;
         if self.options.poison {
-            let Mask { addr, len, byte, .. } = Mask::poison(&block.facts);
+            let Mask { addr, len, byte, .. } = Mask::poison(&block.record.facts);
             // SAFETY: the block is still ours, and only its own stream can have work on it.
             unsafe { block.timeline.stream.fill(addr, len, byte) }?;
         }
@@ -143,8 +169,8 @@ impl Inspection<'_> {
     }
 
     /// Queues copying a block's guards, or its poison, to the host.
-    fn sample(self, block: &Block, is_of_guards: bool) -> Result<Sample> {
-        let (facts, timeline) = (block.facts.clone(), &block.timeline);
+    fn sample(self, block: &Detached, is_of_guards: bool) -> Result<Sample> {
+        let (facts, timeline) = (block.record.facts.clone(), &block.timeline);
         let fetch = |addrs: &[u64], len: usize| {
             let mut piece = HostBuffer::<u8>::new(self.staging, addrs.len() * len, false)?;
             let span = piece.span(&self.pool.device);
@@ -168,24 +194,27 @@ impl Inspection<'_> {
     }
 
     fn keep(self, sample: Sample) {
-        self.ledger.with(|ledger| {
-            ledger.sampled += sample.cost();
-            ledger.samples.push_back(sample);
+        self.held.with(|held| {
+            held.sampled += sample.cost();
+            held.samples.push_back(sample);
         });
     }
 
     /// A block for which the quarantine has no room goes straight to the pool.
-    fn detain_or_release(self, block: Arc<Block>) -> Result<()> {
-        let most = self.options.quarantine.checked_sub(block.facts.allocated_size);
+    fn quarantine_or_free(self, block: Detached) -> Result<()> {
+        let most = self.options.quarantine.checked_sub(block.record.facts.allocated_size);
         let made_room = most.map_or(Ok(false), |most| self.shrink_quarantine(most));
-        let refused = self.ledger.with(|ledger| {
-            if most.is_none_or(|most| ledger.quarantined > most) {
+        let refused = self.held.with(|held| {
+            if most.is_none_or(|most| held.quarantined > most) {
                 return Some(block);
             }
-            ledger.detain(block);
+            held.add_to_quarantine(block);
             None
         });
-        refused.into_iter().for_each(|block| self.pool.free_block(block.base, Users::default()));
+        match refused {
+            Some(block) => self.pool.free_detached(block, Users::default()),
+            None => self.pool.keep_detached(),
+        }
         made_room.map(drop)
     }
 
@@ -193,17 +222,17 @@ impl Inspection<'_> {
     /// Returns whether any went.
     fn shrink_quarantine(self, most: u64) -> Result<bool> {
         let mut any = false;
-        let excess = |ledger: &mut Ledger| (ledger.quarantined > most).then(|| ledger.evict());
-        while let Some(block) = self.ledger.with(excess).flatten() {
-            let ready = self.can_sample(&block, block.facts.allocated_size);
+        let excess = |held: &mut Held| (held.quarantined > most).then(|| held.evict());
+        while let Some(block) = self.held.with(excess).flatten() {
+            let ready = self.can_sample(&block, block.record.facts.allocated_size);
             match ready.and_then(|ready| ready.then(|| self.sample(&block, false)).transpose()) {
                 Ok(Some(sample)) => self.keep(sample),
                 other => {
-                    self.ledger.with(|ledger| ledger.detain(block));
+                    self.held.with(|held| held.add_to_quarantine(block));
                     return other.map(|_| any);
                 }
             }
-            self.pool.free_block(block.base, Users::default());
+            self.pool.free_detached(block, Users::default());
             any = true;
         }
         Ok(any)
@@ -212,32 +241,28 @@ impl Inspection<'_> {
     /// Reports on the samples whose copies are done, after `advance` on each stream's latest.
     fn compare(self, advance: &impl Fn(&Fence) -> Result<bool>) -> Result<()> {
         // With a host that runs far ahead, the newest few are enough to put an event behind them all.
-        let mut fences = Vec::new();
-        self.ledger.with(|Ledger { samples, .. }| {
+        let fences = self.held.with(|Held { samples, .. }| {
             let ends = samples.front().into_iter().chain(samples.iter().rev().take(BATCH as usize));
-            ends.for_each(|sample| sample.fence.merge_into(&mut fences));
+            Fence::latest(ends.map(|sample| &sample.fence))
         });
         let advanced = fences.iter().try_for_each(|fence| advance(fence).map(drop));
-        let next = |ledger: &mut Ledger| {
-            let done = ledger.samples.front().is_some_and(|sample| sample.fence.is_done());
-            done.then(|| ledger.samples.pop_front())
-                .flatten()
-                .inspect(|s| ledger.sampled -= s.cost())
+        let next = |held: &mut Held| {
+            let done = held.samples.front().is_some_and(|sample| sample.fence.is_done());
+            done.then(|| held.samples.pop_front()).flatten().inspect(|s| held.sampled -= s.cost())
         };
-        core::iter::from_fn(|| self.ledger.with(next)).for_each(|sample| self.judge(&sample));
+        core::iter::from_fn(|| self.held.with(next)).for_each(|sample| self.judge(&sample));
         advanced
     }
 
     /// The same for all samples, so that no stream holds up another's.
     fn compare_all(self, advance: &impl Fn(&Fence) -> Result<bool>) -> Result<()> {
-        let mut fences = Vec::new();
-        self.ledger.with(|l| l.samples.iter().for_each(|s| s.fence.merge_into(&mut fences)));
+        let fences = self.held.with(|held| Fence::latest(held.samples.iter().map(|s| &s.fence)));
         let advanced = fences.iter().try_for_each(|fence| advance(fence).map(drop));
-        let done: Vec<Sample> = self.ledger.with(|ledger| {
+        let done: Vec<Sample> = self.held.with(|held| {
             let (done, rest): (Vec<_>, Vec<_>) =
-                ledger.samples.drain(..).partition(|sample| sample.fence.is_done());
-            ledger.samples = rest.into();
-            ledger.sampled -= done.iter().map(Sample::cost).sum::<u64>();
+                held.samples.drain(..).partition(|sample| sample.fence.is_done());
+            held.samples = rest.into();
+            held.sampled -= done.iter().map(Sample::cost).sum::<u64>();
             done
         });
         done.iter().for_each(|sample| self.judge(sample));
@@ -258,7 +283,7 @@ impl Inspection<'_> {
 
     /// Reports all that can be known without waiting.
     pub fn catch_up(self) -> Result<()> {
-        match self.revisit(self.ledger.with(|ledger| ledger.parked.len()), &Fence::poll) {
+        match self.revisit(self.held.with(|held| held.parked.len()), &Fence::poll) {
             Ok(_) | Err(Error::OutOfHostMemory(_)) => {}
             Err(error) => return Err(error),
         }
@@ -278,10 +303,10 @@ impl Inspection<'_> {
         let mut any = false;
         loop {
             self.compare_all(&wait)?;
-            let (parked, held) = self.ledger.with(|l| (l.parked.len(), l.quarantine.len()));
+            let (parked, quarantined) = self.held.with(|l| (l.parked.len(), l.quarantine.len()));
             let mut moved = self.revisit(parked, &wait)?;
             // A block of a capturing stream goes to the back, and must not hide those behind it.
-            for _ in 0..held {
+            for _ in 0..quarantined {
                 moved = moved || self.shrink_quarantine(0)?;
             }
             if !moved {

@@ -7,13 +7,14 @@ use core::marker::PhantomData;
 
 use bytemuck::Pod;
 
+use crate::arena::Owner;
 use crate::base::addr::{QUANTUM, size_of_array};
 use crate::base::error::Result;
 use crate::base::report::{Allocation, Caller};
 use crate::device::DeviceStream;
 use crate::handles::stream::Stream;
+use crate::order::lanes::PrivateKey;
 use crate::order::timeline::Capture;
-use crate::pool::{Owner, PrivateKey};
 pub(crate) use uses::Access;
 use uses::Uses;
 
@@ -107,7 +108,7 @@ impl<T> Buffer<T> {
 
     /// Its id and sizes. `None` if it has no bytes.
     pub fn allocation(&self) -> Option<Allocation> {
-        self.raw.stream.shared.allocation(self.raw.addr)
+        self.raw.stream.shared.pool.record(self.raw.addr).map(|record| record.facts)
     }
 
     /// Checks its guards. See [`Runtime::check`](crate::Runtime::check).
@@ -235,7 +236,7 @@ impl Drop for RawBuffer {
         if self.addr != 0 && !shared.pool.device.is_inherited() {
             let users = self.uses.others(timeline);
             match shared.inspection() {
-                None => shared.pool.free_behind(self.addr, users),
+                None => shared.pool.free_buffer(self.addr, users),
                 Some(inspection) => drop(inspection.free(self.addr, Owner::Buffer, users)),
             }
         }

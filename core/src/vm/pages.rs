@@ -1,48 +1,46 @@
 //! The memory that the pool holds from the driver, by home address.
 
 use alloc::collections::BTreeMap;
-use alloc::vec::Vec;
 
 use crate::base::addr::Span;
 
 #[derive(Clone, Copy)]
-pub(super) struct Page {
+pub(crate) struct Page {
     pub home: Span,
     pub backing: Backing,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Backing {
+pub(crate) enum Backing {
     Handle(u64),
     /// A plain region, or an allocation from the driver's pool. Only this many bytes may be used.
     Region(u64),
 }
 
 impl Page {
-    /// As the driver knows it.
-    pub fn size(&self) -> u64 {
-        if let Backing::Region(size) = self.backing { size } else { self.home.len() }
-    }
-
     pub fn handle(&self) -> Option<u64> {
         if let Backing::Handle(handle) = self.backing { Some(handle) } else { None }
     }
 }
 
 #[derive(Default)]
-pub(super) struct Pages {
+pub(crate) struct Pages {
     by_start: BTreeMap<u64, Page>,
-    /// The address ranges that hold the homes. Usually one.
-    pub ranges: Vec<Span>,
+    bytes: u64,
 }
 
 impl Pages {
-    pub fn insert(&mut self, page: Page) {
+    pub(super) fn insert(&mut self, page: Page) {
+        self.bytes += page.home.len();
         self.by_start.insert(page.home.start, page);
     }
 
-    pub fn remove(&mut self, start: u64) -> Option<Page> {
-        self.by_start.remove(&start)
+    pub(super) fn remove(&mut self, start: u64) -> Option<Page> {
+        self.by_start.remove(&start).inspect(|page| self.bytes -= page.home.len())
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
     }
 
     pub fn all(&self) -> impl Iterator<Item = Page> {
@@ -52,6 +50,10 @@ impl Pages {
     /// The pages that start in `span`.
     pub fn within(&self, span: Span) -> impl Iterator<Item = Page> {
         self.by_start.range(span.start..span.end.max(span.start)).map(|(_, page)| *page)
+    }
+
+    pub fn holds(&self, addr: u64) -> bool {
+        self.cut_by(addr + 1).is_some()
     }
 
     /// The page that a boundary at `addr` would cut in two.

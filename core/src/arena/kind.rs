@@ -1,10 +1,9 @@
-//! The kinds of allocator, their names, and how each rounds a size.
+//! The kinds of allocator, and their names.
 
 use alloc::format;
 use core::fmt;
 use core::str::FromStr;
 
-use crate::base::addr::{MAX_CAPACITY, kib, round_up};
 use crate::base::error::Error;
 use crate::base::text::{is_spelling_of, suggestion};
 
@@ -40,15 +39,6 @@ impl AllocatorKind {
             Self::CudaMalloc => "cuda-malloc",
             Self::CudaMallocAsync => "cuda-malloc-async",
         }
-    }
-}
-
-/// The class of `region` that holds `size`, which is at least 256.
-pub(super) fn size_class(size: u64) -> u64 {
-    match size {
-        _ if size <= kib(64) => size.next_power_of_two(),
-        ..=MAX_CAPACITY => round_up(size, size.next_power_of_two() / 16),
-        _ => size,
     }
 }
 

@@ -1,0 +1,279 @@
+//! One heap over one source of memory. A pure planner: no lock, and no call of the driver.
+//!
+//! The heap describes home addresses only. A block in a view owns its bytes' home chunks, so no byte
+//! is ever handed out twice, and freeing it needs no driver call.
+//!
+//! | File | Job |
+//! |---|---|
+//! | this one | Claims: memory that is taken for a block |
+//! | `supply` | Entering what the driver gave, and queueing what goes back |
+//! | `lists`, `holes`, `stitch` | Free memory: by lane, as runs, and as the pieces of a view |
+//! | `source`, `paged`, `regions`, `kind` | What each kind of allocator does about a miss |
+//! | `slack`, `page_size`, `headroom` | What time is traded for what memory |
+
+#![forbid(unsafe_code)]
+
+mod headroom;
+mod holes;
+mod kind;
+mod lists;
+mod page_size;
+mod paged;
+mod regions;
+mod slack;
+mod source;
+mod stitch;
+mod supply;
+
+use alloc::sync::Arc;
+use core::iter::successors;
+
+pub use kind::AllocatorKind;
+use lists::FreeLists;
+pub(crate) use lists::{Owner, Tag, Tier};
+pub(crate) use paged::Paged;
+pub(crate) use regions::{Direct, Regions, SizeClasses};
+pub use slack::Slack;
+pub(crate) use source::{Plan, Retention, Room, Rounding, Source, Step, Want};
+
+use crate::base::addr::Span;
+use crate::heap::{Chunk, ChunkId, Heap, ensure};
+use crate::order::lanes::{LaneId, Lanes, VACANT};
+use crate::order::timeline::Timeline;
+use crate::vm::PageTable;
+
+/// Always true: every byte of the table's pages is either free in one lane, or taken for one claim.
+#[derive(Default)]
+pub(crate) struct Arena {
+    lists: FreeLists,
+    table: PageTable,
+    /// Requests up to this size look in the small tier first. If it `is_segregated`, they look nowhere
+    /// else before they count as a miss.
+    small_max: u64,
+    is_segregated: bool,
+    small_bytes: u64,
+    /// What the size of new pages follows.
+    largest_request: u64,
+    peak_before_trim: u64,
+    holes: holes::Holes,
+    moves: slack::MoveBudget,
+    pub headroom: headroom::Headroom,
+}
+
+impl Arena {
+    #[inline(always)]
+    pub fn heap(&self) -> &Heap<Tag> {
+        self.lists.heap()
+    }
+
+    /// For registering claims as blocks.
+    #[inline(always)]
+    pub fn heap_mut(&mut self) -> &mut Heap<Tag> {
+        self.lists.heap_mut()
+    }
+
+    #[inline(always)]
+    pub fn lanes(&self) -> &Lanes {
+        self.lists.lanes()
+    }
+
+    pub fn lanes_mut(&mut self) -> &mut Lanes {
+        self.lists.lanes_mut()
+    }
+
+    /// A lane's free chunks, without the addresses that have no page.
+    pub fn free_memory(&self, lane: LaneId) -> impl Iterator<Item = Span> {
+        let chunks = self.lists.chunks(lane, 0).map(|(id, _)| self.heap()[id].span());
+        chunks.filter(move |span| lane != VACANT || self.table.pages().holds(span.start))
+    }
+
+    pub fn largest_free(&self, lane: LaneId) -> u64 {
+        self.lists.largest(lane)
+    }
+
+    /// Moves what `from` holds with a stamp up to `done` to the lane `to`.
+    pub fn sweep(&mut self, from: LaneId, done: u64, to: LaneId) {
+        self.lists.sweep(from, done, to);
+    }
+
+    /// See [`Lanes::close`].
+    pub fn close_lane(&mut self, lane: LaneId) -> Option<Arc<Timeline>> {
+        self.lists.close_empty(lane);
+        self.lanes_mut().close(lane)
+    }
+
+    /// Follows a trim, before which at most `peak` bytes were in use.
+    pub fn note_trim(&mut self, peak: u64) {
+        self.peak_before_trim = peak;
+    }
+}
+
+/// Claims. One keeps its lane open until it is freed.
+impl Arena {
+    /// The warm path: takes the best fit within the lane's reach, as much as it has up to `most`. The
+    /// caller gives the claim the tag that is returned with it.
+    #[inline(always)]
+    pub fn take_untagged(
+        &mut self,
+        lane: LaneId,
+        tier: Tier,
+        size: u64,
+        most: u64,
+    ) -> Option<(ChunkId, Tag)> {
+        Some((
+            self.lists.take_best_fit(lane, tier, size, most)?,
+            Tag { lane, tier, ..Tag::default() },
+        ))
+    }
+
+    /// The same with headroom, in whichever tier is open to the request.
+    pub fn take(&mut self, lane: LaneId, size: u64) -> Option<ChunkId> {
+        let (tier, most) = (self.tier_of(size), self.headroom.pad(size));
+        let may_spill = tier == Tier::Small && !self.is_segregated;
+        let mut tiers = [tier].into_iter().chain(may_spill.then_some(Tier::Large));
+        let (id, tag) = tiers.find_map(|tier| self.take_untagged(lane, tier, size, most))?;
+        *self.heap_mut().tag_mut(id) = tag;
+        Some(id)
+    }
+
+    /// Frees a claim without pieces into its own lane, behind the work queued there so far.
+    #[inline(always)]
+    pub fn free_plain(&mut self, id: ChunkId) {
+        self.lists.give_back(id);
+    }
+
+    /// The same for any claim.
+    pub fn free(&mut self, id: ChunkId) {
+        let lane = self.heap()[id].tag.lane;
+        self.free_into(id, lane, self.lanes()[lane].ticket());
+    }
+
+    /// Frees a claim into `lane`, behind that lane's `ticket`.
+    pub fn free_into(&mut self, id: ChunkId, lane: LaneId, ticket: u64) {
+        let Chunk { addr, tag, .. } = self.heap()[id];
+        self.lists.lanes_mut()[tag.lane].unpin();
+        self.free_pieces(tag.piece.get().unwrap_or(id), lane, ticket);
+        if tag.piece != ChunkId::NONE {
+            self.table.leave_view(addr);
+            self.heap_mut().remove_span(id);
+        }
+    }
+
+    fn free_pieces(&mut self, mut piece: ChunkId, lane: LaneId, ticket: u64) {
+        while let Some(id) = piece.get() {
+            piece = self.heap()[id].tag.piece;
+            self.lists.give(id, lane, ticket);
+        }
+    }
+
+    /// Returns a claim for the same memory whose chunk starts at `addr`, which lies inside it.
+    pub fn offset(&mut self, id: ChunkId, addr: u64) -> ChunkId {
+        let (span, tag) = (self.heap()[id].span(), self.heap()[id].tag);
+        if addr == span.start {
+            return id;
+        }
+        tag.piece.get().inspect(|_| self.heap_mut().remove_span(id));
+        let record = self.heap_mut().add_span(Span { start: addr, ..span });
+        *self.heap_mut().tag_mut(record) = Tag { piece: tag.piece.get().unwrap_or(id), ..tag };
+        record
+    }
+
+    /// Frees what a claim at its home address has beyond `size`, which no work has used for it.
+    pub fn shrink(&mut self, id: ChunkId, size: u64) {
+        let (whole, tag) = (self.heap()[id].size, self.heap()[id].tag);
+        if whole > size && tag.piece == ChunkId::NONE {
+            let rest = self.heap_mut().split(id, size);
+            *self.heap_mut().tag_mut(rest) = tag;
+            self.lists.give(rest, tag.lane, self.lanes()[tag.lane].ticket());
+        }
+    }
+
+    fn claim(&mut self, id: ChunkId, tag: Tag) -> ChunkId {
+        *self.heap_mut().tag_mut(id) = tag;
+        self.lists.lanes_mut()[tag.lane].pin();
+        id
+    }
+
+    /// Claims a chunk whose tag has its tier.
+    fn claim_for(&mut self, id: ChunkId, want: &Want) -> ChunkId {
+        self.claim(id, Tag { lane: want.lane, ..self.heap()[id].tag })
+    }
+
+    fn claim_in_view(&mut self, addr: u64, piece: ChunkId, want: &Want) -> ChunkId {
+        let id = self.heap_mut().add_span(Span::at(addr, want.size));
+        self.claim(id, Tag { lane: want.lane, piece, ..Tag::default() })
+    }
+}
+
+/// What sources are made of.
+impl Arena {
+    #[inline(always)]
+    pub fn tier_of(&self, size: u64) -> Tier {
+        if size <= self.small_max { Tier::Small } else { Tier::Large }
+    }
+
+    fn held_in(&self, tier: Tier) -> u64 {
+        match tier {
+            Tier::Small => self.small_bytes,
+            Tier::Large => self.table.pages().bytes() - self.small_bytes,
+        }
+    }
+
+    fn take_aligned(&mut self, want: &Want, tier: Tier) -> Option<ChunkId> {
+        let id =
+            self.lists.take_aligned(self.lists.reach(want.lane, tier), want.size, want.align)?;
+        Some(self.claim(id, Tag { lane: want.lane, tier, ..Tag::default() }))
+    }
+
+    /// Takes from the smallest listed hole that fits.
+    fn take_run(&mut self, want: &Want) -> Option<ChunkId> {
+        self.holes.take_fit(&mut self.lists, want.size).map(|id| self.claim_for(id, want))
+    }
+
+    /// Takes from a view of listed holes.
+    fn reuse_view(&mut self, want: &Want) -> Option<ChunkId> {
+        let (holes, pieces) = self.holes.for_joining();
+        let addr = self.table.reuse_view(holes, want.size, pieces)?;
+        let piece = self.holes.take_pieces(&mut self.lists);
+        Some(self.claim_in_view(addr, piece, want))
+    }
+
+    /// For sources whose blocks are spans of their own, and so never merge: takes a free one of the
+    /// very size from `lane`, or carves one if that is the vacant lane.
+    fn take_whole(&mut self, want: &Want, lane: LaneId) -> Option<ChunkId> {
+        let fit = self.heap().best_fit(self.lists.list(lane, Tier::Large), want.size);
+        let span = self
+            .lists
+            .remove(fit.filter(|&id| lane == VACANT || self.heap()[id].size == want.size)?);
+        if span.len() > want.size {
+            let rest = self.lists.add(Span { start: span.start + want.size, ..span }, Tier::Large);
+            self.lists.give(rest, VACANT, 0);
+        }
+        let id = self.lists.add(Span::at(span.start, want.size), Tier::Large);
+        Some(self.claim_for(id, want))
+    }
+
+    /// Checks the books. `claims` are all that there are if `is_all`, and otherwise some.
+    pub fn audit(&self, claims: &[ChunkId], is_all: bool) -> Result<(), &'static str> {
+        self.lists.audit()?;
+        let (heap, table) = (self.heap(), &self.table);
+        let (mut bytes, mut in_views) = (0, 0);
+        for claim in claims.iter().map(|&id| &heap[id]) {
+            let pieces = successors(claim.tag.piece.get(), |&id| heap[id].tag.piece.get());
+            let size = pieces.clone().map(|id| heap[id].size).reduce(|a, b| a + b);
+            let mut at = claim.span().end - size.unwrap_or(claim.size);
+            for home in pieces.map(|id| heap[id].span()) {
+                let ends = [at, at + home.len() - 1].map(|addr| table.home_of(addr));
+                ensure(ends == [home.start, home.end - 1], "a view maps its pieces")?;
+                at += home.len();
+            }
+            bytes += size.unwrap_or(claim.size);
+            in_views += usize::from(table.home_of(claim.addr) != claim.addr);
+        }
+        ensure(!is_all || in_views == table.blocks_in_views(), "views count their blocks")?;
+        let free = self.lanes().all().flat_map(|(lane, _)| self.free_memory(lane));
+        let free: u64 = free.map(Span::len).sum();
+        let held = table.pages().bytes();
+        ensure(held == bytes + free || (!is_all && held > bytes + free), "every byte has one place")
+    }
+}

@@ -1,0 +1,59 @@
+//! How large new pages are, and how much is taken ahead of need.
+//!
+//! The driver charges by the page and not by the byte, while a page that is partly in use cannot move.
+//! So pages follow the size of the pool and of its blocks, and shrink where memory may run out.
+
+use super::Room;
+use crate::base::addr::mib;
+
+/// A page is this fraction of its tier, or this of its request if that is more.
+const PAGES_IN_TIER: u64 = 96;
+const PAGES_IN_REQUEST: u64 = 12;
+/// A job's largest request tells its scale early on. That raises pages up to this size,
+const EARLY_PAGE: u64 = mib(32);
+/// and no page is larger than this fraction of a tier for such a reason.
+const FEWEST_PAGES: u64 = 8;
+/// Until its moves have taken this many calls, a job may need none. A request then gets one page, and
+/// smaller ones share this fraction of the tier.
+const FEW_CALLS: u64 = 30;
+const PAGES_WITHOUT_MOVES: u64 = 32;
+/// After a trim, a pool grows back to its former size in this many steps.
+const STEPS_BACK: u64 = 64;
+/// Pages of an empty device are at most this fraction of it. As it fills they shrink to this fraction,
+/// which under a limit holds from the start.
+const PAGES_IN_DEVICE: u64 = 256;
+const PAGES_WHEN_SHORT: u64 = 4096;
+
+/// What the sizes depend on.
+pub(super) struct Growth {
+    pub request: u64,
+    pub largest_request: u64,
+    /// The tier's bytes, and the most that was taken of them before the last trim.
+    pub held: u64,
+    pub held_before: u64,
+    /// What is left of the slack.
+    pub spare: u64,
+    pub move_calls: u64,
+}
+
+impl Growth {
+    /// Returns the least to take at a time, and the largest page.
+    pub fn sizes(&self, room: &Room) -> (u64, u64) {
+        let Self { request, held, .. } = *self;
+        let early =
+            (self.largest_request / PAGES_IN_REQUEST).min(EARLY_PAGE).min(held / FEWEST_PAGES);
+        let (share, of_request) = match self.move_calls {
+            ..=FEW_CALLS => (held / PAGES_WITHOUT_MOVES, request.min(held / FEWEST_PAGES)),
+            _ => (held / PAGES_IN_TIER, 0),
+        };
+        // Only requests that can share a page gain by it.
+        let shared = Some(early.max(share.min(self.spare))).filter(|&ahead| ahead >= request);
+        let back = (self.held_before / STEPS_BACK).min(self.held_before.saturating_sub(held));
+        let page = [early, share, of_request, request / PAGES_IN_REQUEST, back];
+
+        let left = if room.is_limited { 0.0 } else { room.left() as f64 / room.ceiling as f64 };
+        let cap = ((room.ceiling / PAGES_IN_DEVICE) as f64 * left * left) as u64;
+        let cap = cap.max(room.ceiling / PAGES_WHEN_SHORT);
+        (shared.unwrap_or(0).max(back).min(cap), page.into_iter().fold(0, u64::max).min(cap))
+    }
+}

@@ -1,0 +1,188 @@
+//! Best fit on virtual memory: one growing range for each tier, whose free pages move.
+
+use super::holes::run_start;
+use super::lists::Tier;
+use super::page_size::Growth;
+use super::stitch::choose_pieces;
+use super::{Arena, Plan, Room, Slack, Source, Step, Want};
+use crate::base::addr::{MAX_CAPACITY, Span, round_down, round_up};
+use crate::heap::ChunkId;
+use crate::order::lanes::{CLEAN, VACANT};
+use crate::vm::Page;
+
+/// How many of each list's largest chunks a miss looks at. It looks at more only to avoid a failure.
+const DEPTHS: [usize; 3] = [64, 2048, usize::MAX];
+
+/// Under a ceiling of fewer granules, a tier for small blocks would waste more than they pin.
+const GRANULES_FOR_TIERS: u64 = 256;
+/// The small tier may take this fraction of the pool whatever the slack.
+const SMALL_SHARE: u64 = 128;
+
+/// Trims leave gaps between the blocks that stay, so a range is larger than the ceiling. Should it run
+/// out all the same, another is added.
+const RANGE_FACTOR: u64 = 4;
+
+pub(crate) struct Paged {
+    granule: u64,
+    slack: Slack,
+    page_size: Option<u64>,
+}
+
+/// Where new pages would go, and how many bytes of them a block there would need.
+#[derive(Clone, Copy)]
+struct Site {
+    tier: Tier,
+    /// `None` for the start of a new range.
+    vacancy: Option<ChunkId>,
+    missing: u64,
+}
+
+impl Paged {
+    pub fn new(granule: u64, slack: Slack, page_size: Option<u64>) -> Self {
+        Self { granule, slack, page_size: page_size.map(|size| size.min(MAX_CAPACITY)) }
+    }
+
+    /// The site at which the least growth makes room. The candidates are the ends of the listed holes,
+    /// and the smallest vacancy that is enough by itself.
+    fn best_site(&self, arena: &Arena, want: &Want, tier: Tier) -> Site {
+        let (lists, heap) = (&arena.lists, arena.lists.heap());
+        let (vacant, reach) = (lists.list(VACANT, tier), lists.reach(want.lane, tier));
+        let ends = arena.holes.runs().iter().filter_map(|&(_, (mut id, _))| {
+            while reach.has(heap, id) {
+                id = heap[id].next;
+            }
+            (heap[id].list == vacant).then_some(id)
+        });
+        let alone =
+            heap.best_fit(vacant, want.size).into_iter().chain(heap.largest_first(vacant).next());
+        let sites = ends.chain(alone).filter_map(|id| {
+            let start = round_up(heap[run_start(lists, reach, id)].addr, want.align);
+            let missing = (start + want.size).saturating_sub(heap[id].addr).max(1);
+            let missing = round_up(missing, self.granule);
+            (missing <= heap[id].size).then_some(Site { tier, vacancy: Some(id), missing })
+        });
+        sites.min_by_key(|site| site.missing).unwrap_or_else(|| {
+            let missing =
+                round_up(want.size + want.align.saturating_sub(self.granule), self.granule);
+            Site { tier, vacancy: None, missing }
+        })
+    }
+
+    /// Plans to add at least `least` bytes. What the slack has `spare` may be taken ahead of need.
+    fn grow(&self, arena: &mut Arena, want: &Want, room: &Room, site: Site, spare: u64) -> Plan {
+        let Site { tier, vacancy, missing: least } = site;
+        room.step(least, || {
+            let Some(id) = vacancy else {
+                let wanted = match tier {
+                    Tier::Large => room.ceiling * RANGE_FACTOR,
+                    Tier::Small => room.ceiling / RANGE_FACTOR,
+                };
+                return Step::Range { least, wanted: round_up(wanted, self.granule), tier };
+            };
+            let (held, is_large) = (arena.held_in(tier), tier == Tier::Large);
+            arena.largest_request = arena.largest_request.max(want.size);
+            arena.is_segregated |= is_large;
+            let growth = Growth {
+                request: want.size,
+                largest_request: if is_large { arena.largest_request } else { 0 },
+                held,
+                held_before: if is_large { arena.peak_before_trim } else { 0 },
+                spare,
+                move_calls: if is_large { arena.moves.total_calls() } else { u64::MAX },
+            };
+            let chosen = self.page_size.map(|page_size| (page_size.min(held / 4), page_size));
+            let (ahead, page_size) = chosen.unwrap_or_else(|| growth.sizes(room));
+            let ahead = if room.was_refused { 0 } else { ahead.min(room.left()) };
+            let size = round_down(ahead, self.granule).max(least);
+            let vacancy = arena.lists.heap()[id].span();
+            let span = Span::at(vacancy.start, size).intersect(vacancy);
+            let chunk = arena.lists.take(id, span, tier);
+            Step::Pages { chunk, span, page_size: round_up(page_size.max(1), self.granule) }
+        })
+    }
+
+    /// Lists pieces for a new view. Returns what they lack, and the calls that the view would take.
+    fn choose_move(&self, arena: &mut Arena, want: &Want) -> (u64, u64) {
+        let (holes, pieces) = arena.holes.for_joining();
+        let missing = choose_pieces(arena.table.pages(), holes, want.size, pieces);
+        (round_up(missing, self.granule), pages_of_pieces(arena).count() as u64 + 1)
+    }
+}
+
+fn pages_of_pieces(arena: &Arena) -> impl Iterator<Item = Page> {
+    let pages = arena.table.pages();
+    arena.holes.pieces().iter().flat_map(|&(span, _)| pages.within(pages.outer(span)))
+}
+
+fn begin_view(arena: &mut Arena) -> Step {
+    let pages: alloc::vec::Vec<Page> = pages_of_pieces(arena).collect();
+    let offset = arena.holes.pieces()[0].0.start - pages[0].home.start;
+    arena.moves.spend(pages.len() as u64 + 1);
+    Step::View { piece: arena.holes.take_pieces(&mut arena.lists), offset, pages }
+}
+
+impl Source for Paged {
+    fn plan(&self, arena: &mut Arena, want: &Want, room: &Room) -> Plan {
+        if arena.small_max == 0 && room.ceiling >= GRANULES_FOR_TIERS * self.granule {
+            // Half a granule, also with guards.
+            (arena.small_max, arena.is_segregated) = (self.granule / 32 * 17, true);
+        }
+        let tier = arena.tier_of(want.size);
+        if let Some(id) = arena.take_aligned(want, tier) {
+            return Plan::Claimed(id);
+        }
+        arena.moves.refill(room.allocations);
+        let (held, peak) = (arena.table.pages().bytes(), arena.headroom.allow_for(room.peak));
+        let spare = arena.moves.target(self.slack, peak).saturating_sub(held);
+        let mut own_site = None;
+        for depth in DEPTHS {
+            // A smaller chunk gives little to a page or a run, and there may be millions of them.
+            let least = if depth == usize::MAX { 0 } else { self.granule / 2 };
+            arena.holes.find(&arena.lists, want, least, depth);
+            if tier == Tier::Small && !room.was_refused {
+                own_site =
+                    Some(self.best_site(arena, want, tier)).filter(|s| s.missing <= room.left());
+                let has_share = arena.held_in(tier) <= held / SMALL_SHARE;
+                if let Some(site) = own_site.filter(|site| has_share || site.missing <= spare) {
+                    return self.grow(arena, want, room, site, spare);
+                }
+            }
+            if let Some(id) = arena.take_aligned(want, Tier::Large).or_else(|| arena.take_run(want))
+            {
+                arena.is_segregated &= tier == Tier::Large;
+                return Plan::Claimed(id);
+            }
+            let mut site = own_site.unwrap_or_else(|| self.best_site(arena, want, Tier::Large));
+            let is_forced = site.missing > room.left();
+            if room.may_move && (is_forced || site.missing > spare) {
+                if let Some(id) = arena.reuse_view(want) {
+                    return Plan::Claimed(id);
+                }
+                // If the free pages are too few, growth adds the rest, and the next step joins them all.
+                let (missing, calls) = self.choose_move(arena, want);
+                let missing = missing.min(site.missing);
+                if is_forced || arena.moves.allows(calls, site.missing - missing, peak) {
+                    if missing == 0 {
+                        return room.step(0, || begin_view(arena));
+                    }
+                    site.missing = missing;
+                }
+            }
+            if site.missing <= room.left() {
+                return self.grow(arena, want, room, site, spare);
+            }
+        }
+        Plan::Stuck
+    }
+
+    fn release_clean(&self, arena: &mut Arena) {
+        let clean: alloc::vec::Vec<_> = arena.lists.chunks(CLEAN, self.granule).collect();
+        for (id, tier) in clean {
+            arena.release_pages_in(id, tier);
+        }
+    }
+
+    fn splits(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,135 @@
+//! The ends of the steps that a source plans, and the way of idle memory back to the driver.
+
+use alloc::vec::Vec;
+
+use super::lists::Tier;
+use super::{Arena, Want};
+use crate::base::addr::Span;
+use crate::heap::ChunkId;
+use crate::order::lanes::{CLEAN, LaneId, VACANT};
+use crate::vm::{Page, PageTable, Release};
+
+impl Arena {
+    pub fn table(&self) -> &PageTable {
+        &self.table
+    }
+
+    /// For views and the queue of releases. Pages come and go only by the methods below.
+    pub fn table_mut(&mut self) -> &mut PageTable {
+        &mut self.table
+    }
+
+    pub fn add_range(&mut self, range: Span, tier: Tier) {
+        self.table.add_range(range);
+        let id = self.lists.add(range, tier);
+        self.lists.give(id, VACANT, 0);
+    }
+
+    pub fn add_pages(&mut self, chunk: ChunkId, pages: Vec<Page>, want: &Want) {
+        if self.heap()[chunk].tag.tier == Tier::Small {
+            self.small_bytes += self.heap()[chunk].size;
+        }
+        pages.into_iter().for_each(|page| self.table.add_page(page));
+        self.lists.give(chunk, want.destination(), 0);
+    }
+
+    pub fn add_region(&mut self, region: Page, lane: LaneId) {
+        self.table.add_page(region);
+        let id = self.lists.add(region.home, Tier::Large);
+        self.lists.give(id, lane, 0);
+    }
+
+    /// Returns the claim.
+    pub fn add_block(&mut self, region: Page, want: &Want) -> ChunkId {
+        self.table.add_page(region);
+        let id = self.lists.add(region.home, Tier::Large);
+        self.claim_for(id, want)
+    }
+
+    /// Returns the claim for the block that starts `offset` into the view.
+    pub fn add_view(
+        &mut self,
+        range: Span,
+        pages: &[Page],
+        (offset, piece): (u64, ChunkId),
+        want: &Want,
+    ) -> ChunkId {
+        self.table.add_view(range, pages);
+        self.claim_in_view(range.start + offset, piece, want)
+    }
+
+    /// Frees the pieces of a view that could not be mapped.
+    pub fn cancel_view(&mut self, piece: ChunkId, want: &Want) {
+        // Their stamps are gone, but none was later than this.
+        self.free_pieces(piece, want.lane, self.lanes()[want.lane].ticket());
+    }
+
+    /// Takes a free block out of `lane` and of the books, for the caller to give to the driver. The lane
+    /// stays open until `settle_withdrawal`.
+    pub fn withdraw(&mut self, lane: LaneId) -> Option<Page> {
+        let (id, _) = self.lists.chunks(lane, 0).next()?;
+        self.lanes_mut()[lane].pin();
+        let span = self.lists.remove(id);
+        self.table.remove_region(span.start)
+    }
+
+    /// Takes back a block that the driver did not take.
+    pub fn settle_withdrawal(&mut self, lane: LaneId, refused: Option<Page>) {
+        self.lanes_mut()[lane].unpin();
+        if let Some(region) = refused {
+            self.table.add_page(region);
+            let id = self.lists.add(region.home, Tier::Large);
+            self.lists.give(id, lane, self.lanes()[lane].ticket());
+        }
+    }
+
+    /// Queues the release of the whole pages in a clean chunk.
+    pub(super) fn release_pages_in(&mut self, id: ChunkId, tier: Tier) {
+        let span = self.table.pages().inner(self.heap()[id].span());
+        if span.len() > 0 {
+            self.small_bytes -= if tier == Tier::Small { span.len() } else { 0 };
+            self.table.release_pages(span);
+            self.table.enqueue([Release::Addresses(self.lists.take(id, span, tier))]);
+        }
+    }
+
+    /// Queues the release of every region in which all is clean or uncarved.
+    pub(super) fn release_idle_regions(&mut self) {
+        let idle = self.lists.chunks(CLEAN, 0).chain(self.lists.chunks(VACANT, 0));
+        let region_of = |(id, _)| (self.table.pages().outer(self.heap()[id].span()), id);
+        let mut idle: Vec<(Span, ChunkId)> = idle.map(region_of).collect();
+        idle.sort_unstable_by_key(|(region, _)| region.start);
+        for chunks in idle.chunk_by(|a, b| a.0 == b.0) {
+            if chunks.iter().map(|&(_, id)| self.heap()[id].size).sum::<u64>() == chunks[0].0.len()
+            {
+                chunks.iter().for_each(|&(_, id)| _ = self.lists.remove(id));
+                self.table.release_pages(chunks[0].0);
+            }
+        }
+    }
+
+    /// Queues the release of the ranges that hold no page.
+    pub fn release_empty_ranges(&mut self) {
+        let is_empty = |id: &ChunkId| {
+            self.heap()[*id].is_whole_span() && !self.table.pages().holds(self.heap()[*id].addr)
+        };
+        let empty = self.lists.chunks(VACANT, 0).map(|(id, _)| id).filter(is_empty);
+        for id in empty.collect::<Vec<_>>() {
+            self.table.release_range(self.lists.remove(id));
+        }
+    }
+
+    /// Notes that the first `count` queued releases have run.
+    pub fn finish_releases(&mut self, count: usize) {
+        for release in self.table.dequeue(count) {
+            if let Release::Addresses(id) = release {
+                self.lists.give(id, VACANT, 0);
+            }
+        }
+    }
+
+    /// Lets small requests share the large tier until that next grows, as in a preallocated pool.
+    pub fn desegregate(&mut self) {
+        self.is_segregated = false;
+    }
+}

@@ -1,0 +1,149 @@
+//! The cold path's way in and out. Memory is *claimed* first and admitted as a block second, and a block
+//! can be detached before its memory is freed. A debugging layer does its work in between.
+
+use alloc::sync::Arc;
+
+use super::{Note, Pool, Record, Shard, Users};
+use crate::arena::{Owner, Tag, Want};
+use crate::base::addr::{QUANTUM, check_alignment, round_up};
+use crate::base::error::{Error, Result};
+use crate::base::report::Allocation;
+use crate::base::sync::Lock;
+use crate::heap::ChunkId;
+use crate::order::lanes::LaneId;
+use crate::order::timeline::Timeline;
+
+pub(crate) struct Request<'a> {
+    pub bytes: u64,
+    pub align: u64,
+    pub owner: Owner,
+    /// In the first shard.
+    pub lane: LaneId,
+    pub timeline: &'a Arc<Timeline>,
+    pub is_private: bool,
+    /// Bytes to keep free before and after the block.
+    pub margins: (u64, u64),
+    /// Frees the blocks that a debugging layer has detached, waiting if it must. Says if there were any.
+    pub flush: Option<&'a dyn Fn() -> Result<bool>>,
+}
+
+/// Memory for a request, which must be admitted or cancelled.
+#[must_use]
+pub(crate) struct Claim<'a> {
+    shard: &'a Lock<Shard>,
+    chunk: ChunkId,
+    /// Without an id or a site.
+    pub facts: Allocation,
+}
+
+/// A block of the first shard that is no longer live. It counts as pending until `free_detached`.
+#[must_use]
+pub(crate) struct Detached {
+    chunk: ChunkId,
+    pub record: Record,
+    pub timeline: Arc<Timeline>,
+}
+
+impl Pool {
+    /// Serves any request. Zero bytes give address 0.
+    #[cold]
+    pub fn allocate(&self, request: &Request<'_>) -> Result<u64> {
+        Ok(self.claim(request)?.map_or(0, |claim| self.admit(claim, request.owner, None)))
+    }
+
+    /// `None` for zero bytes.
+    pub fn claim(&self, request: &Request<'_>) -> Result<Option<Claim<'_>>> {
+        let (source, quantum) = (&self.config.source, self.config.quantum);
+        let (align, rounding) =
+            (check_alignment(request.align)?.max(quantum), source.rounding(quantum));
+        let Request { bytes: requested_size, lane, is_private, margins: (before, after), .. } =
+            *request;
+        if requested_size == 0 {
+            return Ok(None);
+        }
+        // A source that does not split cannot align either, but its blocks often are aligned as they come.
+        let (mut spare, asked) =
+            (0, if source.splits() && align > quantum { align } else { QUANTUM });
+        loop {
+            let bytes = requested_size.saturating_add(before + after + spare);
+            let want = Want { size: rounding.apply(bytes), bytes, align: asked, lane, is_private };
+            let (shard, chunk) = self.observe(self.serve(request, want))?;
+            let (chunk, address) = shard.with(|Shard { arena, .. }| {
+                let base = arena.heap()[chunk].addr;
+                let address =
+                    Some(round_up(base + before, align)).filter(|at| at - base <= before + spare);
+                (arena.offset(chunk, address.unwrap_or(base)), address)
+            });
+            let (allocated_size, stream) = (rounding.apply(requested_size), request.timeline.id);
+            let facts = Allocation {
+                id: 0,
+                address: address.unwrap_or(0),
+                requested_size,
+                allocated_size,
+                stream,
+                site: None,
+            };
+            let claim = Claim { shard, chunk, facts };
+            if address.is_some() {
+                return Ok(Some(claim));
+            }
+            self.cancel(claim);
+            spare = align - QUANTUM;
+        }
+    }
+
+    /// Returns the block's address.
+    pub fn admit(
+        &self,
+        Claim { shard, chunk, facts }: Claim<'_>,
+        owner: Owner,
+        note: Option<Note>,
+    ) -> u64 {
+        let (note, splits) = (note.map(Arc::new), self.config.source.splits());
+        shard.with(|shard| {
+            let Tag { piece, .. } = shard.arena.heap()[chunk].tag;
+            let is_plain = splits && piece == ChunkId::NONE && note.is_none();
+            if note.is_some() {
+                shard.blocks.extra_mut(&mut shard.arena, chunk).note = note;
+            }
+            let tag = Tag {
+                owner,
+                plain_owner: is_plain.then_some(owner),
+                ..shard.arena.heap()[chunk].tag
+            };
+            let sizes = (facts.requested_size, facts.allocated_size);
+            shard.blocks.admit(&mut shard.arena, (chunk, tag), sizes, &self.id_ranges)
+        })
+    }
+
+    pub fn cancel(&self, Claim { shard, chunk, .. }: Claim<'_>) {
+        self.finish_free(shard, shard.with(|shard| shard.free_behind(chunk, 0, Users::default())));
+    }
+
+    /// Ends a block's life but keeps its memory. Adds the streams that marked it to `users`.
+    pub fn detach(&self, addr: u64, owner: Owner, users: &mut Users) -> Result<Detached> {
+        let detached = self.shards.first().with(|Shard { arena, blocks, .. }| {
+            let (chunk, size) = blocks.dismiss(arena, addr, owner)?;
+            let record = blocks.record(arena, chunk);
+            blocks.count_pending(size, 0);
+            users.fences.extend(blocks.take_extra(chunk).users.iter().map(Timeline::fence));
+            let timeline = arena.lanes()[arena.heap()[chunk].tag.lane].timeline()?.clone();
+            Some(Detached { chunk, record, timeline })
+        });
+        detached.ok_or(Error::UnknownAddress(addr))
+    }
+
+    /// Says that detached blocks will be kept for a while, and so count towards the peak of pending bytes.
+    pub fn keep_detached(&self) {
+        self.shards.first().with(|shard| shard.blocks.raise_peak_pending());
+    }
+
+    pub fn free_detached(&self, Detached { chunk, record, .. }: Detached, users: Users) {
+        let (shard, size) = (self.shards.first(), record.facts.allocated_size);
+        let then = shard.with(|shard| {
+            shard.blocks.count_pending(0, size);
+            shard.free_behind(chunk, size, users)
+        });
+        self.finish_free(shard, then);
+    }
+}

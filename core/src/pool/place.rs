@@ -1,0 +1,218 @@
+//! Takes the steps that the source plans, until a request is served or stuck.
+
+use alloc::sync::Arc;
+
+use super::{Pool, Shard, Users};
+use crate::arena::{AllocatorKind, Plan, Room, Step, Tier, Want};
+use crate::base::addr::{QUANTUM, round_up};
+use crate::base::error::{DeviceError, DeviceErrorKind, Result};
+use crate::base::sync::Lock;
+use crate::heap::ChunkId;
+use crate::order::lanes::{CLEAN, LaneId, VACANT};
+use crate::order::timeline::Timeline;
+use crate::vm::{Refusal, Release, Turn};
+
+/// One request in one shard, and what it has learnt of the device.
+pub(super) struct Attempt<'a> {
+    pool: &'a Pool,
+    shard: &'a Lock<Shard>,
+    want: Want,
+    timeline: Option<&'a Arc<Timeline>>,
+    room: Room,
+    /// The most that the device is known to give. Below the ceiling only after a refusal.
+    proven: u64,
+    is_on_side_stream: bool,
+}
+
+impl<'a> Attempt<'a> {
+    pub fn new(
+        pool: &'a Pool,
+        shard: &'a Lock<Shard>,
+        want: Want,
+        timeline: Option<&'a Arc<Timeline>>,
+    ) -> Result<Self> {
+        let may_move = pool.config.paged && !want.is_private && want.align <= pool.config.granule();
+        let room = Room { ceiling: u64::MAX, may_move, ..Room::default() };
+        let mut attempt =
+            Self { pool, shard, want, timeline, room, proven: u64::MAX, is_on_side_stream: false };
+        attempt.read_budget().map(|()| attempt)
+    }
+
+    pub fn shard(&self) -> &'a Lock<Shard> {
+        self.shard
+    }
+
+    pub fn lane(&self) -> LaneId {
+        self.want.lane
+    }
+
+    pub fn ceiling(&self) -> u64 {
+        self.room.ceiling
+    }
+
+    pub fn proven(&self) -> u64 {
+        self.proven.min(self.room.ceiling)
+    }
+
+    pub fn may_move(&self) -> bool {
+        self.room.may_move
+    }
+
+    fn read_budget(&mut self) -> Result<()> {
+        let room = &mut self.room;
+        self.pool.budget.with(|budget| {
+            (room.ceiling, room.is_limited) =
+                (room.ceiling.min(budget.ceiling), budget.limit.is_some());
+            room.may_move &= !budget.is_visited;
+            budget.check_usable()
+        })
+    }
+
+    fn plan(&mut self, has_turn: bool) -> Plan {
+        self.room.reserved = self.pool.mapper.charged();
+        self.shard.with(|Shard { arena, blocks, .. }| {
+            let (allocations, peak) =
+                (blocks.stats().allocations, blocks.peak_with(self.want.size));
+            let room = Room { has_turn, allocations, peak, ..self.room };
+            self.pool.config.source.plan(arena, &self.want, &room)
+        })
+    }
+
+    /// Returns a claim, unless the request is stuck.
+    pub fn place(&mut self) -> Result<Option<ChunkId>> {
+        let mut plan = self.plan(false);
+        if matches!(plan, Plan::NeedsTurn) {
+            let pool = self.pool;
+            pool.trim_other_shards(self.shard);
+            plan = pool.mapper.with_turn(|turn| self.take_steps(turn))?;
+        }
+        let Plan::Claimed(claim) = plan else { return Ok(None) };
+        self.await_side_stream(claim).map(|()| Some(claim))
+    }
+
+    fn take_steps(&mut self, turn: &Turn<'_>) -> Result<Plan> {
+        loop {
+            self.read_budget()?;
+            let step = match self.plan(true) {
+                Plan::Step(step) => step,
+                other => return Ok(other),
+            };
+            let (is_view, is_block) =
+                (matches!(step, Step::View { .. }), matches!(step, Step::Block { .. }));
+            let has_other_tier = matches!(step, Step::Range { tier: Tier::Small, .. });
+            let Refusal { error, undo, granted, refused } = match self.take_step(turn, step) {
+                Ok(None) => continue,
+                Ok(Some(claim)) => return Ok(Plan::Claimed(claim)),
+                Err(refusal) => refusal,
+            };
+            self.shard.with(|shard| shard.arena.table_mut().enqueue(undo));
+            let failure = self.pool.observe::<()>(Err(error.clone()));
+            self.pool.tidy(turn, self.shard, is_view);
+            match () {
+                () if error.kind() != DeviceErrorKind::OutOfMemory => failure?,
+                () if is_view => self.room.may_move = false,
+                () if has_other_tier => {}
+                () if refused == 0 => failure?,
+                // Other users of the device have the rest. Carry on as under a lower limit, unless the
+                // driver's own pool may have more after a wait.
+                () => {
+                    self.proven = self.room.reserved + granted;
+                    if is_block {
+                        return Ok(Plan::Stuck);
+                    }
+                    self.room.ceiling = self.proven + refused - self.pool.config.granule();
+                }
+            }
+            self.room.was_refused = true;
+        }
+    }
+
+    /// Returns a claim if the step made one.
+    fn take_step(&mut self, turn: &Turn<'_>, step: Step) -> Result<Option<ChunkId>, Refusal> {
+        let (shard, want) = (self.shard, &self.want);
+        match step {
+            Step::Range { least, wanted, tier } => {
+                let range = turn.reserve(least, wanted)?;
+                shard.with(|shard| shard.arena.add_range(range, tier));
+            }
+            Step::Pages { chunk, span, page_size } => {
+                // SAFETY: the addresses were vacant, and the chunk keeps them for this turn.
+                let pages = unsafe { turn.map_new(span, page_size) }.map_err(|mut refusal| {
+                    refusal.undo.push(Release::Addresses(chunk));
+                    refusal
+                })?;
+                shard.with(|shard| shard.arena.add_pages(chunk, pages, want));
+            }
+            Step::Region { size, lane } => {
+                self.room.has_grown = true;
+                let region = turn.allocate(size, self.pool.config.quantum, None)?;
+                shard.with(|shard| shard.arena.add_region(region, lane));
+            }
+            Step::View { pages, offset, piece } => {
+                // SAFETY: each page holds a taken piece, and so stays live.
+                let range = unsafe { turn.map_view(&pages) }
+                    .inspect_err(|_| shard.with(|shard| shard.arena.cancel_view(piece, want)))?;
+                let claim = shard.with(|s| s.arena.add_view(range, &pages, (offset, piece), want));
+                self.pool.tidy(turn, shard, false);
+                return Ok(Some(claim));
+            }
+            Step::Block { size } => {
+                let ordered = self.timeline.filter(|_| self.pool.mapper.driver_pool().is_some());
+                let stream = ordered.map(|timeline| &*timeline.stream);
+                self.is_on_side_stream = match stream {
+                    Some(stream) => want.is_private || stream.capture()?.is_some(),
+                    None => false,
+                };
+                let region =
+                    turn.allocate(size, QUANTUM, stream.filter(|_| !self.is_on_side_stream))?;
+                return Ok(Some(shard.with(|shard| shard.arena.add_block(region, want))));
+            }
+        }
+        Ok(None)
+    }
+
+    /// A block for a graph comes from the driver's pool on a side stream, which the host waits for.
+    fn await_side_stream(&self, claim: ChunkId) -> Result<()> {
+        let driver_pool = self.pool.mapper.driver_pool().filter(|_| self.is_on_side_stream);
+        let Some(fence) = driver_pool.map(|pool| pool.side_fence()) else { return Ok(()) };
+        fence.synchronize().inspect_err(|_| {
+            let users = Users { fences: [fence.clone()].into(), ..Users::default() };
+            let then = self.shard.with(|shard| shard.free_behind(claim, self.want.size, users));
+            self.pool.finish_free(self.shard, then);
+        })
+    }
+}
+
+impl Pool {
+    /// Reserves what a new pool was told to, in one piece.
+    pub fn preallocate(&self) -> Result<()> {
+        // A limit is rounded down, so preallocating "the limit" must be too.
+        let size =
+            round_up(self.config.choices.preallocate, self.config.granule()).min(self.ceiling());
+        let want = Want { size, bytes: size, align: QUANTUM, lane: CLEAN, is_private: false };
+        let mut attempt = Attempt::new(self, self.shards.first(), want, None)?;
+        match self.mapper.driver_pool() {
+            _ if size == 0 => Ok(()),
+            Some(driver_pool) => driver_pool.preallocate(size),
+            None if self.config.kind() == AllocatorKind::Region => {
+                let step = Step::Region { size, lane: VACANT };
+                self.mapper.with_turn(|turn| attempt.take_step(turn, step)).map(drop).map_err(
+                    |refusal| {
+                        attempt.shard.with(|shard| shard.arena.table_mut().enqueue(refusal.undo));
+                        refusal.error.into()
+                    },
+                )
+            }
+            None => {
+                let why = "it has less than was to be preallocated";
+                let claim =
+                    attempt.place()?.ok_or(DeviceError::new(DeviceErrorKind::OutOfMemory, why))?;
+                attempt.shard.with(|Shard { arena, .. }| {
+                    arena.free(claim);
+                    arena.desegregate();
+                });
+                Ok(())
+            }
+        }
+    }
+}

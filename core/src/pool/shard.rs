@@ -1,0 +1,288 @@
+//! What one lock guards, and the warm path: one critical section, no driver call and no host allocation.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::num::NonZeroU64;
+
+use super::blocks::Blocks;
+use super::deferred::{DeferredFrees, Entry, Users};
+use super::reclaim::{DEPTH, Scope};
+use super::shards::Contention;
+use super::{Config, Pool, Record, Stats};
+use crate::arena::{Arena, Owner, Retention, Tag};
+use crate::base::addr::{MAX_CAPACITY, round_up};
+use crate::base::error::{Error, Result};
+use crate::base::sync::{Counter, Lock, nanos};
+use crate::base::wait::Waiters;
+use crate::heap::{ChunkId, ListId, ensure};
+use crate::order::lanes::LaneId;
+use crate::order::timeline::Timeline;
+
+/// When the last block goes, what the streams have freed is collected and merges. So a job that starts
+/// over is placed as it was before, as on one stream. It happens once in this many allocations at most.
+const RESET_PERIOD: u64 = 1024;
+
+/// Aligned so that no other thread reads the cache lines that its own writes.
+#[repr(align(128))]
+pub(super) struct Shard {
+    pub arena: Arena,
+    pub blocks: Blocks,
+    pub deferred: DeferredFrees,
+    pub contention: Contention,
+    /// Threads that wait for a free.
+    pub starved: Waiters,
+    /// How often a stream has taken over others' unfinished frees.
+    pub borrows: u64,
+    is_lost: bool,
+    gives_back: bool,
+    next_reset: u64,
+}
+
+/// What is left of a free once the lock is released.
+#[derive(Clone, Copy)]
+pub(super) enum Then {
+    Nothing,
+    Wake,
+    Record,
+    Collect,
+    GiveBack(LaneId),
+    /// Or not plain.
+    NotFound,
+}
+
+impl Shard {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            arena: Arena::default(),
+            blocks: Blocks::new(config.source.rounding(config.quantum)),
+            deferred: DeferredFrees::default(),
+            contention: Contention::default(),
+            starved: Waiters::default(),
+            borrows: 0,
+            is_lost: false,
+            next_reset: RESET_PERIOD,
+            gives_back: config.source.retention() == Retention::None,
+        }
+    }
+
+    /// Follows the loss of the device. Returns who waits.
+    pub fn poison(&mut self) -> Waiters {
+        self.is_lost = true;
+        self.starved.take()
+    }
+
+    #[inline(always)]
+    pub fn is_lost(&self) -> bool {
+        self.is_lost
+    }
+
+    /// Changes whenever memory comes free or changes hands.
+    pub fn changes(&self) -> u64 {
+        self.frees() + self.borrows
+    }
+
+    pub fn frees(&self) -> u64 {
+        self.blocks.stats().allocations - self.blocks.stats().live_allocations
+    }
+
+    /// Frees a claim that counted as `size`, behind its own stream and `users`.
+    #[cold]
+    pub fn free_behind(&mut self, id: ChunkId, size: u64, mut users: Users) -> Then {
+        users.fences.extend(self.blocks.take_extra(id).users.iter().map(Timeline::fence));
+        if users.is_empty() {
+            let lane = self.arena.heap()[id].tag.lane;
+            self.arena.free(id);
+            return if self.gives_back { Then::GiveBack(lane) } else { self.after_free() };
+        }
+        self.blocks.count_pending(size, 0);
+        self.blocks.raise_peak_pending();
+        let is_due = self.deferred.push(&self.arena, id, size, users);
+        if is_due || !self.starved.is_empty() { Then::Record } else { Then::Nothing }
+    }
+
+    #[cold]
+    fn after_free(&mut self) -> Then {
+        let Stats { allocations, live_allocations, .. } = self.blocks.stats();
+        let is_spread = self.arena.lanes().queued() > 1;
+        if live_allocations == 0 && is_spread && allocations >= self.next_reset {
+            self.next_reset = allocations + RESET_PERIOD;
+            Then::Collect
+        } else if self.starved.is_empty() {
+            Then::Nothing
+        } else {
+            Then::Wake
+        }
+    }
+
+    /// See [`DeferredFrees::settle`].
+    pub fn settle(
+        &mut self,
+        count: usize,
+        to: impl Fn(&mut Arena, &Entry) -> Option<(LaneId, u64)>,
+    ) {
+        self.blocks.count_pending(0, self.deferred.settle(&mut self.arena, count, to));
+    }
+
+    pub fn audit(&self) -> Result<(), &'static str> {
+        self.blocks.audit(&self.arena)?;
+        let heap = self.arena.heap();
+        let claims: Vec<ChunkId> = heap.registered().chain(self.deferred.claims()).collect();
+        ensure(claims.iter().all(|&id| heap[id].list == ListId::TAKEN), "a block is not free")?;
+        ensure(self.deferred.bytes() <= self.blocks.stats().pending, "deferred frees are pending")?;
+        // Other claims are with a debugging layer, or on their way in.
+        let pins: u64 = self.arena.lanes().all().map(|(_, lane)| lane.blocks()).sum();
+        ensure(pins >= claims.len() as u64, "lanes count their blocks")?;
+        self.arena.audit(&claims, pins == claims.len() as u64)
+    }
+}
+
+/// This and `free_warm` are functions of their own with results that fit a register, so that their
+/// callers' handling of errors costs them nothing.
+#[inline(never)]
+fn take_warm(
+    shard: &Lock<Shard>,
+    lane: LaneId,
+    (bytes, size): (u64, u64),
+    owner: Owner,
+    id_ranges: &Counter,
+) -> Option<NonZeroU64> {
+    shard.try_with(|Shard { arena, blocks, is_lost, .. }| {
+        (!*is_lost && arena.headroom.note_request(size)).then_some(())?;
+        let (id, tag) = arena.take_untagged(lane, arena.tier_of(size), size, size)?;
+        let tag = Tag { owner, plain_owner: Some(owner), ..tag };
+        NonZeroU64::new(blocks.admit(arena, (id, tag), (bytes, size), id_ranges))
+    })?
+}
+
+#[inline(never)]
+fn free_warm(shard: &Lock<Shard>, addr: u64, owner: Owner) -> Then {
+    shard.with(|shard| {
+        let Some(id) = shard.blocks.dismiss_plain(&mut shard.arena, addr, owner) else {
+            return Then::NotFound;
+        };
+        shard.arena.free_plain(id);
+        let is_done = shard.starved.is_empty() && shard.blocks.stats().live_allocations > 0;
+        if is_done { Then::Nothing } else { shard.after_free() }
+    })
+}
+
+impl Pool {
+    /// Serves a stream from a free chunk within its reach, if one fits. The source splits.
+    #[inline]
+    pub fn allocate_warm(
+        &self,
+        lane: LaneId,
+        timeline: &Arc<Timeline>,
+        bytes: u64,
+        owner: Owner,
+    ) -> Option<NonZeroU64> {
+        let (shard, lane) = self.shards.route(timeline, lane);
+        let size =
+            (1..=MAX_CAPACITY).contains(&bytes).then(|| round_up(bytes, self.config.quantum))?;
+        take_warm(shard, lane, (bytes, size), owner, &self.id_ranges)
+            .or_else(|| self.take_patiently(shard, (lane, timeline), (bytes, size), owner))
+    }
+
+    /// What `take_warm` leaves out: waiting for the lock, headroom, and the other tier.
+    #[inline(never)]
+    fn take_patiently(
+        &self,
+        shard: &Lock<Shard>,
+        (lane, timeline): (LaneId, &Arc<Timeline>),
+        sizes: (u64, u64),
+        owner: Owner,
+    ) -> Option<NonZeroU64> {
+        let take = |Shard { arena, blocks, is_lost, .. }: &mut Shard| {
+            let id = (!*is_lost).then(|| arena.take(lane, sizes.1))??;
+            let tag = Tag { owner, plain_owner: Some(owner), ..arena.heap()[id].tag };
+            NonZeroU64::new(blocks.admit(arena, (id, tag), sizes, &self.id_ranges))
+        };
+        shard.try_with(take).unwrap_or_else(|| {
+            let start = nanos();
+            let (is_crowded, addr) =
+                shard.with(|s| (s.contention.note_wait(lane, start, nanos()), take(s)));
+            is_crowded.then(|| self.give_shard(timeline));
+            addr
+        })
+    }
+
+    /// Frees a block in the order of its own stream, and of those marked as using it.
+    #[inline]
+    pub fn free(&self, addr: u64, owner: Owner) -> Result<()> {
+        let shard = self.shards.likeliest();
+        match free_warm(shard, addr, owner) {
+            Then::Nothing => Ok(()),
+            then => self.free_slowly(shard, addr, owner, then),
+        }
+    }
+
+    #[cold]
+    fn free_slowly(&self, shard: &Lock<Shard>, addr: u64, owner: Owner, then: Then) -> Result<()> {
+        match then {
+            Then::NotFound if addr != 0 => {
+                return self.free_anywhere(addr, owner, Users::default());
+            }
+            then => self.finish_free(shard, then),
+        }
+        Ok(())
+    }
+
+    /// Frees a buffer's block behind its other users.
+    pub fn free_buffer(&self, addr: u64, users: Users) {
+        let freed = match users.is_empty() {
+            true => self.free(addr, Owner::Buffer),
+            false => self.free_anywhere(addr, Owner::Buffer, users),
+        };
+        debug_assert!(freed.is_ok(), "only its buffer can free a block");
+    }
+
+    fn free_anywhere(&self, addr: u64, owner: Owner, mut users: Users) -> Result<()> {
+        let freed = self.shards.search(|shard| {
+            let (id, size) = shard.blocks.dismiss(&mut shard.arena, addr, owner)?;
+            Some(shard.free_behind(id, size, core::mem::take(&mut users)))
+        });
+        freed.map(|(shard, then)| self.finish_free(shard, then)).ok_or(Error::UnknownAddress(addr))
+    }
+
+    pub(super) fn finish_free(&self, shard: &Lock<Shard>, then: Then) {
+        match then {
+            Then::Nothing | Then::NotFound => return,
+            Then::Wake => {}
+            Then::Record => self.record_deferred(shard),
+            Then::Collect => _ = self.observe(self.collect(shard, Scope::All, 2 * DEPTH)),
+            // What stays in the lane is given back by a later call.
+            Then::GiveBack(lane) => _ = self.observe(self.give_back(lane)),
+        }
+        shard.with(|shard| shard.starved.take()).wake();
+    }
+
+    pub fn mark_use(&self, addr: u64, user: &Arc<Timeline>) -> Result<()> {
+        let marked = self.shards.search(|Shard { arena, blocks, .. }| {
+            let id =
+                arena.heap().find(addr).filter(|&id| arena.heap()[id].tag.owner == Owner::Raw)?;
+            if !arena.lanes()[arena.heap()[id].tag.lane].follows(user) {
+                let users = &mut blocks.extra_mut(arena, id).users;
+                if !users.iter().any(|known| Arc::ptr_eq(known, user)) {
+                    users.push(user.clone());
+                }
+            }
+            Some(())
+        });
+        marked.map(drop).ok_or(Error::UnknownAddress(addr))
+    }
+
+    pub fn record(&self, addr: u64) -> Option<Record> {
+        let find =
+            |s: &mut Shard| s.arena.heap().find(addr).map(|id| s.blocks.record(&s.arena, id));
+        self.shards.search(find).map(|(_, record)| record)
+    }
+
+    /// Adds what `part` makes of each live block's record, in no useful order.
+    pub fn records<T>(&self, into: &mut Vec<T>, part: impl Fn(Record) -> T) {
+        for shard in self.shards.all() {
+            shard.with(|Shard { arena, blocks, .. }| {
+                into.extend(arena.heap().registered().map(|id| part(blocks.record(arena, id))));
+            });
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! Shards: arenas with locks of their own, for streams whose threads keep each other waiting.
+//!
+//! A pool has one shard until its lock is the bottleneck, because shards share memory only by way of
+//! the driver. Every stream keeps a lane in the first shard, and private pools live there. A stream that
+//! has moved has a second lane, which is pinned for as long as its *route* names it.
+
+use alloc::boxed::Box;
+use alloc::sync::Arc;
+use core::sync::atomic::AtomicU8;
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+
+use super::reclaim::{DEPTH, Scope};
+use super::{Pool, Shard};
+use crate::base::sync::{Counter, Lock, nanos};
+use crate::order::lanes::LaneId;
+use crate::order::timeline::Timeline;
+
+/// A route is a lane times this, plus a shard.
+const SHARDS: u32 = 16;
+
+/// Only the first shard exists; routes are followed; routes are ignored because memory ran short.
+const SINGLE: u8 = 0;
+const SPLIT: u8 = 1;
+const MERGED: u8 = 2;
+
+#[cfg(feature = "std")]
+std::thread_local! {
+    /// The shard in which this thread last found a block.
+    static HINT: core::cell::Cell<u32> = const { core::cell::Cell::new(0) };
+}
+
+pub(super) struct Shards {
+    first: Box<Lock<Shard>>,
+    /// The first is not used.
+    others: [spin::Once<Box<Lock<Shard>>>; SHARDS as usize],
+    mode: AtomicU8,
+    moves: Counter,
+}
+
+impl Shards {
+    pub fn new(first: Shard) -> Self {
+        let (first, others) = (Box::new(Lock::new(first)), Default::default());
+        Self { first, others, mode: AtomicU8::new(SINGLE), moves: Counter::new(0) }
+    }
+
+    pub fn first(&self) -> &Lock<Shard> {
+        &self.first
+    }
+
+    #[inline(always)]
+    fn get(&self, index: u32) -> &Lock<Shard> {
+        self.others[(index % SHARDS) as usize].get().unwrap_or(&self.first)
+    }
+
+    #[inline(always)]
+    pub fn are_several(&self) -> bool {
+        self.mode.load(Acquire) != SINGLE
+    }
+
+    fn indexed(&self) -> impl Iterator<Item = (u32, &Lock<Shard>)> {
+        let others = (0..).zip(if self.are_several() { &self.others[..] } else { &[] });
+        [(0, self.first())].into_iter().chain(others.filter_map(|(i, s)| Some((i, &**s.get()?))))
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Lock<Shard>> {
+        self.indexed().map(|(_, shard)| shard)
+    }
+
+    /// Where a stream allocates, given its lane in the first shard.
+    #[inline(always)]
+    pub fn route(&self, timeline: &Timeline, lane: LaneId) -> (&Lock<Shard>, LaneId) {
+        match (self.mode.load(Acquire) == SPLIT).then(|| timeline.route.load(Acquire)) {
+            None | Some(0) => (&self.first, lane),
+            Some(route) => self.follow(route),
+        }
+    }
+
+    #[inline(always)]
+    pub fn follow(&self, route: u32) -> (&Lock<Shard>, LaneId) {
+        (self.get(route), LaneId(route / SHARDS))
+    }
+
+    /// Where this thread's next free will most likely find its block.
+    #[inline(always)]
+    pub fn likeliest(&self) -> &Lock<Shard> {
+        #[cfg(feature = "std")]
+        if self.are_several() {
+            return self.get(HINT.get());
+        }
+        &self.first
+    }
+
+    /// Tries one shard after another, the likeliest first.
+    pub fn search<T>(
+        &self,
+        mut find: impl FnMut(&mut Shard) -> Option<T>,
+    ) -> Option<(&Lock<Shard>, T)> {
+        let likeliest = self.likeliest();
+        likeliest.with(&mut find).map(|found| (likeliest, found)).or_else(|| {
+            let mut rest = self.indexed().filter(|(_, shard)| !core::ptr::eq(*shard, likeliest));
+            rest.find_map(|(_index, shard)| {
+                let found = shard.with(&mut find)?;
+                #[cfg(feature = "std")]
+                HINT.set(_index);
+                Some((shard, found))
+            })
+        })
+    }
+
+    /// Sends every stream back to the first shard, or lets them return to their own.
+    pub fn set_merged(&self, is_merged: bool) {
+        if self.are_several() {
+            self.mode.store(if is_merged { MERGED } else { SPLIT }, Release);
+        }
+    }
+}
+
+/// How long allocations have lately waited for a shard's lock. Times are nanoseconds.
+#[derive(Default)]
+pub(super) struct Contention {
+    since: u64,
+    waits: u32,
+    waited: u64,
+    first_waiter: LaneId,
+    has_several_waiters: bool,
+    /// When another shard may next have this one's free pages released.
+    next_release: u64,
+}
+
+impl Contention {
+    /// A verdict takes this many waits, over at least this long.
+    const WAITS: u32 = 64;
+    const WINDOW: u64 = 1_000_000;
+    /// A longer wait is for a holder that was preempted, which more locks would not help.
+    const LONGEST: u64 = 100_000;
+    /// Keeps two shards from releasing each other's pages by turns.
+    const RELEASE_PERIOD: u64 = 1_000_000_000;
+
+    /// Returns whether several streams have spent a quarter of the time waiting.
+    pub fn note_wait(&mut self, lane: LaneId, start: u64, end: u64) -> bool {
+        if self.waits == 0 {
+            (self.since, self.first_waiter) = (start, lane);
+        }
+        self.waits += 1;
+        self.waited += end.saturating_sub(start).min(Self::LONGEST);
+        self.has_several_waiters |= lane != self.first_waiter;
+        let window = end.saturating_sub(self.since);
+        if self.waits < Self::WAITS || window < Self::WINDOW {
+            return false;
+        }
+        let last =
+            core::mem::replace(self, Self { next_release: self.next_release, ..Self::default() });
+        last.has_several_waiters && last.waited * 4 >= window
+    }
+}
+
+impl Pool {
+    /// Moves a stream out of the first shard, unless memory is short.
+    #[cold]
+    pub fn give_shard(&self, timeline: &Arc<Timeline>) {
+        let (shards, ceiling) = (&self.shards, self.ceiling());
+        if timeline.route.load(Acquire) != 0
+            || shards.mode.load(Acquire) == MERGED
+            || self.mapper.charged() > ceiling - ceiling / 4
+        {
+            return;
+        }
+        let index = 1 + (shards.moves.advance() % u64::from(SHARDS - 1)) as u32;
+        let shard = shards.others[index as usize]
+            .call_once(|| Box::new(Lock::new(Shard::new(&self.config))));
+        let _ = shards.mode.compare_exchange(SINGLE, SPLIT, AcqRel, Acquire);
+        shard.with(|shard| {
+            let lanes = shard.arena.lanes_mut();
+            let lane = lanes.open_unnamed(timeline);
+            let set = |base| timeline.route.compare_exchange(0, base + index, AcqRel, Acquire).ok();
+            if lane.0.checked_mul(SHARDS).and_then(set).is_none() {
+                lanes[lane].unpin();
+            }
+            shard.contention.next_release = nanos() + Contention::RELEASE_PERIOD;
+        });
+        shards.first.with(|shard| shard.contention.next_release = 0);
+    }
+
+    /// Precedes a growth of `own`: releases the clean pages of shards that have many to spare.
+    pub(super) fn trim_other_shards(&self, own: &Lock<Shard>) {
+        for shard in self.shards.all().filter(|shard| !core::ptr::eq(*shard, own)) {
+            let now = nanos();
+            let is_due = shard.with(|Shard { arena, blocks, contention, .. }| {
+                let held = arena.table().pages().bytes();
+                let is_due =
+                    now >= contention.next_release && blocks.stats().in_use < held - held / 4;
+                if is_due {
+                    contention.next_release = now + Contention::RELEASE_PERIOD;
+                    blocks.note_trim(arena);
+                }
+                is_due
+            });
+            if is_due {
+                // The growth does not depend on it.
+                let collected = self.collect(shard, Scope::All, DEPTH);
+                let _ = self.observe(collected.and_then(|()| self.release_clean(shard)));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether a lock is judged crowded, if `lanes` by turns wait `wait` in every `period`.
+    fn is_crowded(lanes: u32, wait: u64, period: u64) -> bool {
+        let mut contention = Contention::default();
+        (0..10_000).any(|i| {
+            let start = u64::from(i) * period;
+            contention.note_wait(LaneId(i % lanes), start, start + wait)
+        })
+    }
+
+    #[test]
+    fn only_streams_that_keep_each_other_waiting_get_shards() {
+        assert!(is_crowded(2, 1000, 3000));
+        assert!(!is_crowded(1, 1000, 3000), "threads of one stream stay together");
+        assert!(!is_crowded(8, 200, 10_000), "waits are brief between kernel launches");
+        assert!(!is_crowded(8, 4_000_000, 5_000_000), "the holder was preempted");
+    }
+}

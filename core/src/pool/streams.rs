@@ -1,0 +1,97 @@
+//! Gives streams and private pools their lanes, and closes those that nobody can use again.
+
+use alloc::sync::{Arc, Weak};
+use alloc::vec::Vec;
+use core::sync::atomic::Ordering::AcqRel;
+
+use super::reclaim::Scope;
+use super::{Pool, Shard};
+use crate::base::error::Result;
+use crate::device::DeviceStream;
+use crate::order::lanes::{LaneId, PrivateKey};
+use crate::order::timeline::{Fence, Timeline};
+
+/// How many lanes each new one looks at. More than one, so that those to close do not pile up.
+const LOOK_BACK: usize = 16;
+
+fn with_timeline(shard: &Shard, lane: LaneId) -> Option<(LaneId, Arc<Timeline>)> {
+    Some((lane, shard.arena.lanes()[lane].timeline()?.clone()))
+}
+
+impl Pool {
+    /// The lane and timeline of the stream with this backend id, if the pool knows it.
+    pub fn stream_lane(&self, id: u64) -> Option<(LaneId, Arc<Timeline>)> {
+        self.shards.first().with(|shard| with_timeline(shard, shard.arena.lanes().find(id, None)?))
+    }
+
+    /// The same, made now if the stream is new.
+    pub fn adopt(&self, stream: Arc<dyn DeviceStream>) -> Result<(LaneId, Arc<Timeline>)> {
+        let fresh = Arc::new(Timeline::new(stream));
+        if let Some(known) = self.stream_lane(fresh.id) {
+            return Ok(known);
+        }
+        self.close_lanes(LOOK_BACK)?;
+        Ok(self.shards.first().with(|shard| {
+            let lane = shard.arena.lanes_mut().open(&fresh, None);
+            with_timeline(shard, lane).unwrap_or((lane, fresh.clone()))
+        }))
+    }
+
+    /// A fence behind all work queued so far, on every stream.
+    pub fn all_fences(&self) -> Vec<Fence> {
+        self.shards.first().with(|shard| shard.arena.lanes().all_fences())
+    }
+
+    /// Looks at `count` lanes, and lets go of those with no handle, no block and no unfinished free.
+    pub(super) fn close_lanes(&self, count: usize) -> Result<()> {
+        for shard in self.shards.all() {
+            let mut routes = Vec::new();
+            self.collect(shard, Scope::Abandoned, count)?;
+            let is_first = core::ptr::eq(shard, self.shards.first());
+            let closed: Vec<Arc<Timeline>> = shard.with(|Shard { arena, .. }| {
+                let slots = arena.lanes_mut().next_slots(count);
+                slots
+                    .filter_map(|id| {
+                        // Only a moved stream's two lanes hold it, so nobody can be following its route.
+                        let idle = arena.lanes()[id]
+                            .timeline()
+                            .filter(|t| is_first && Arc::strong_count(t) == 2);
+                        routes.extend(
+                            idle.map(|t| t.route.swap(0, AcqRel)).filter(|&route| route != 0),
+                        );
+                        arena.close_lane(id)
+                    })
+                    .collect()
+            });
+            // Outside the lock, since this may destroy the driver's stream.
+            drop(closed);
+            for (shard, lane) in routes.into_iter().map(|route| self.shards.follow(route)) {
+                shard.with(|shard| shard.arena.lanes_mut()[lane].unpin());
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs `allocate` with this stream's lane of a private pool, which `keepers` now keep too.
+    pub fn with_private_lane(
+        &self,
+        (key, keepers): (PrivateKey, &[Weak<()>]),
+        timeline: &Arc<Timeline>,
+        allocate: impl FnOnce(LaneId) -> Result<u64>,
+    ) -> Result<u64> {
+        let shard = self.shards.first();
+        if shard.with(|shard| shard.arena.lanes().find(timeline.id, Some(key))).is_none() {
+            self.observe(self.close_lanes(LOOK_BACK))?;
+        }
+        let id = shard.with(|shard| {
+            let lanes = shard.arena.lanes_mut();
+            let id = lanes.open(timeline, Some(key));
+            lanes.add_keepers(id, keepers);
+            lanes[id].pin();
+            id
+        });
+        let result = allocate(id);
+        shard.with(|shard| shard.arena.lanes_mut()[id].unpin());
+        result
+    }
+}

@@ -1,0 +1,275 @@
+//! The only caller of the driver's memory functions, and the count of what they have given.
+//!
+//! One thread at a time has the *turn* to take memory or change mappings. That costs nothing, as the
+//! driver serializes these calls too. Warm allocations and frees go on meanwhile.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+
+use super::regions::{Place, Regions};
+use super::{Backing, Page, StreamOrderedPool};
+use crate::base::addr::{QUANTUM, Span, round_down, round_up};
+use crate::base::error::{DeviceError, DeviceErrorKind, Result};
+use crate::base::log::debug;
+use crate::base::mutex::Mutex;
+use crate::base::sync::Lock;
+use crate::device::{DeviceInfo, DeviceMemory, DeviceResult, DeviceStream, VirtualMemory};
+use crate::heap::ChunkId;
+
+/// One call that gives something back. Whoever queues it vouches that no work uses the memory, and
+/// that the releases that it depends on are ahead of it.
+#[derive(Clone, Copy)]
+pub(crate) enum Release {
+    Mapping(Span),
+    Page {
+        handle: u64,
+        size: u64,
+    },
+    /// The driver gave `size` bytes of it.
+    Region {
+        home: Span,
+        size: u64,
+    },
+    Range(Span),
+    /// No call: from here on, this taken chunk's addresses are vacant.
+    Addresses(ChunkId),
+}
+
+impl Release {
+    pub fn bytes(self) -> u64 {
+        match self {
+            Self::Page { size, .. } => size,
+            Self::Region { home, .. } => home.len(),
+            Self::Mapping(_) | Self::Range(_) | Self::Addresses(_) => 0,
+        }
+    }
+}
+
+/// A change that failed part of the way.
+pub(crate) struct Refusal {
+    pub error: DeviceError,
+    /// Undoes the rest, in this order.
+    pub undo: Vec<Release>,
+    /// The device gave this many bytes of memory, and then refused `refused` more.
+    pub granted: u64,
+    pub refused: u64,
+}
+
+impl From<DeviceError> for Refusal {
+    fn from(error: DeviceError) -> Self {
+        Self { error, undo: Vec::new(), granted: 0, refused: 0 }
+    }
+}
+
+/// Bytes taken from the driver.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Reserved {
+    pub now: u64,
+    pub peak: u64,
+    /// The sum of all rises.
+    pub total: u64,
+}
+
+impl Reserved {
+    pub(super) fn set(&mut self, now: u64) {
+        let total = self.total + now.saturating_sub(self.now);
+        *self = Self { now, peak: self.peak.max(now), total };
+    }
+}
+
+pub(crate) struct Mapper {
+    device: Arc<dyn DeviceMemory>,
+    granule: u64,
+    regions: Regions,
+    /// Where there is one, regions are its allocations.
+    driver_pool: Option<StreamOrderedPool>,
+    reserved: Lock<Reserved>,
+    turn: Mutex<()>,
+}
+
+/// Never kept over a wait for a stream or a spill hook.
+pub(crate) struct Turn<'a>(&'a Mapper);
+
+impl Mapper {
+    pub fn new(
+        device: Arc<dyn DeviceMemory>,
+        info: &DeviceInfo,
+        driver_pool: Option<StreamOrderedPool>,
+    ) -> Self {
+        let regions = Regions::new(Place::Device(info.ordinal), info.numa_node, true, Vec::new());
+        let (granule, reserved, turn) = (info.granularity, Lock::default(), Mutex::new(()));
+        Self { device, granule, regions, driver_pool, reserved, turn }
+    }
+
+    pub fn with_turn<T>(&self, act: impl FnOnce(&Turn<'_>) -> T) -> T {
+        self.turn.with(|()| act(&Turn(self)))
+    }
+
+    pub fn regions(&self) -> &Regions {
+        &self.regions
+    }
+
+    pub fn driver_pool(&self) -> Option<&StreamOrderedPool> {
+        self.driver_pool.as_ref()
+    }
+
+    /// What the limit is charged with. It rises only during a turn, and falls once memory is gone.
+    pub fn charged(&self) -> u64 {
+        self.reserved.with(|reserved| reserved.now)
+    }
+
+    /// What the statistics show.
+    pub fn reserved(&self) -> Reserved {
+        self.figures().with(|reserved| *reserved)
+    }
+
+    pub fn reset_peak(&self) {
+        self.figures().with(|reserved| reserved.peak = reserved.now);
+    }
+
+    fn figures(&self) -> &Lock<Reserved> {
+        self.driver_pool().map_or(&self.reserved, StreamOrderedPool::reserved)
+    }
+
+    fn count(&self, gained: u64, lost: u64) {
+        self.reserved.with(|reserved| reserved.set(reserved.now + gained - lost));
+    }
+
+    fn vm(&self) -> DeviceResult<&dyn VirtualMemory> {
+        let why = "the backend no longer offers virtual memory";
+        self.device.virtual_memory().ok_or_else(|| DeviceError::new(DeviceErrorKind::Failed, why))
+    }
+
+    /// Makes the call. A region of the driver's pool is freed in the order of `stream`, if given.
+    ///
+    /// # Safety
+    ///
+    /// What [`Release`] says is vouched for, or else `stream` is behind all uses. It has not run before.
+    pub unsafe fn release(
+        &self,
+        release: Release,
+        stream: Option<&dyn DeviceStream>,
+    ) -> DeviceResult<()> {
+        if let Release::Mapping(home) | Release::Region { home, .. } = release {
+            self.regions.lose(home.start);
+        }
+        // SAFETY: the caller's contract.
+        unsafe {
+            match (release, self.driver_pool()) {
+                (Release::Mapping(span), _) => self.vm()?.unmap(span.start, span.len()),
+                (Release::Page { handle, size }, _) => self.vm()?.release_page(handle, size),
+                (Release::Region { home, size }, None) => self.device.release(home.start, size),
+                (Release::Region { home, size }, Some(pool)) => pool
+                    .free(home.start, size, stream)
+                    .inspect_err(|_| self.regions.gain(Span::at(home.start, size))),
+                (Release::Range(span), _) => self.vm()?.unreserve(span.start, span.len()),
+                (Release::Addresses(_), _) => Ok(()),
+            }?;
+        }
+        if release.bytes() > 0 {
+            self.count(0, release.bytes());
+        }
+        Ok(())
+    }
+}
+
+impl Turn<'_> {
+    /// Reserves `wanted` addresses, or as many as there are down to `least`.
+    pub fn reserve(&self, least: u64, wanted: u64) -> Result<Span, Refusal> {
+        let mut size = wanted.max(least);
+        loop {
+            match self.0.vm()?.reserve(size) {
+                Err(error) if error.kind() == DeviceErrorKind::OutOfMemory && size > least => {
+                    size = least.max(round_down(size / 2, self.0.granule));
+                }
+                other => return Ok(Span::at(other?, size)),
+            }
+        }
+    }
+
+    /// Takes a region of `size` that must start at a multiple of `align`. From the driver's pool it is
+    /// for the work of `stream`, if given.
+    pub fn allocate(
+        &self,
+        size: u64,
+        align: u64,
+        stream: Option<&dyn DeviceStream>,
+    ) -> Result<Page, Refusal> {
+        let addr = match self.0.driver_pool() {
+            Some(pool) => pool.allocate(size, stream),
+            None => self.0.device.allocate(size),
+        };
+        let addr = addr.map_err(|error| Refusal { refused: size, ..error.into() })?;
+        let home = Span::at(addr, round_up(size, QUANTUM));
+        debug!("new region of {} bytes", size);
+        self.0.count(home.len(), 0);
+        if !addr.is_multiple_of(align) {
+            let why = "the device's regions lack the alignment that was asked of all blocks";
+            let error = DeviceError::new(DeviceErrorKind::Failed, why);
+            return Err(Refusal { undo: [Release::Region { home, size }].into(), ..error.into() });
+        }
+        self.0.regions.gain(Span::at(addr, size));
+        Ok(Page { home, backing: Backing::Region(size) })
+    }
+
+    /// Puts new pages of at most `page_size` behind `span`.
+    ///
+    /// # Safety
+    ///
+    /// The addresses are reserved and not mapped.
+    pub unsafe fn map_new(&self, span: Span, page_size: u64) -> Result<Vec<Page>, Refusal> {
+        // Equal pages, rather than full ones and a sliver that would cost as much to move.
+        let count = span.len().div_ceil(page_size);
+        let step = round_up(span.len().div_ceil(count), self.0.granule);
+        let (mut pages, mut undo, mut granted) = (Vec::new(), Vec::new(), 0);
+        while granted < span.len() {
+            let home = Span::at(span.start + granted, step.min(span.len() - granted));
+            let mapped = self.0.vm().and_then(|vm| vm.create_page(home.len())).and_then(|handle| {
+                self.0.count(home.len(), 0);
+                undo.push(Release::Page { handle, size: home.len() });
+                pages.push(Page { home, backing: Backing::Handle(handle) });
+                // SAFETY: the page is new, and the caller vouches for the addresses.
+                unsafe { self.map(home, handle, &mut undo) }
+            });
+            if let Err(error) = mapped {
+                undo.reverse();
+                return Err(Refusal { error, undo, granted, refused: home.len() });
+            }
+            granted += home.len();
+        }
+        debug!("new pages of {} bytes in all", granted);
+        Ok(pages)
+    }
+
+    /// Maps `pages` side by side in a new range.
+    ///
+    /// # Safety
+    ///
+    /// They are live pages.
+    pub unsafe fn map_view(&self, pages: &[Page]) -> Result<Span, Refusal> {
+        let size = pages.iter().map(|page| page.home.len()).sum();
+        let range = self.reserve(size, size)?;
+        let (mut at, mut undo) = (range.start, alloc::vec![Release::Range(range)]);
+        debug!("moving {} pages", pages.len());
+        for (home, handle) in pages.iter().filter_map(|page| Some((page.home, page.handle()?))) {
+            // SAFETY: the range is fresh and as long as the pages together.
+            if let Err(error) = unsafe { self.map(Span::at(at, home.len()), handle, &mut undo) } {
+                undo.reverse();
+                return Err(Refusal { undo, ..error.into() });
+            }
+            at += home.len();
+        }
+        Ok(range)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`VirtualMemory::map`].
+    unsafe fn map(&self, span: Span, handle: u64, undo: &mut Vec<Release>) -> DeviceResult<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.0.vm()?.map(span.start, span.len(), handle)? };
+        self.0.regions.gain(span);
+        undo.push(Release::Mapping(span));
+        Ok(())
+    }
+}
