@@ -85,6 +85,9 @@ impl World {
             .build()
             .unwrap();
         let streams = [(); 3].map(|()| runtime.stream().unwrap());
+        if seed % 4 == 0 {
+            streams[1..].iter().for_each(|stream| runtime.give_shard(stream));
+        }
         Self {
             gpu,
             runtime,
@@ -252,6 +255,7 @@ impl World {
             (6..=8, Some(index), _) => self.read(stream, &self.live[index]),
             (9, Some(index), _) => self.rewrite(stream, index),
             (10..=19, Some(index), _) => self.free(index, fault),
+            (20, ..) if c < 64 => self.runtime.give_shard(stream),
             _ => self.allocate(stream, size, c, fault),
         }
     }
@@ -278,6 +282,7 @@ pub fn run(program: &[u8]) {
             operation[0] >= 224 && world.runtime.allocator() == AllocatorKind::CudaMallocAsync;
         assert!(is_stale || stats.reserved + others == world.gpu.usage().bytes);
         assert!(stats.peak_reserved <= world.ceiling);
+        assert!(stats.in_use <= stats.peak_in_use);
     }
     (0..world.live.len()).for_each(|_| world.free(0, None));
     (world.graphs, world.private) = (Vec::new(), None);

@@ -26,7 +26,11 @@ fn explore(run: impl Fn() + Copy + Send + Sync + 'static) {
 }
 
 /// Checks `case` on a pool of `pages` pages with two streams, and that the books balance after it.
-fn model(pages: u64, configure: fn(RuntimeBuilder) -> RuntimeBuilder, case: fn(Stream, Stream)) {
+fn model(
+    pages: u64,
+    configure: fn(RuntimeBuilder) -> RuntimeBuilder,
+    case: impl Fn(Stream, Stream) + Copy + Send + Sync + 'static,
+) {
     explore(move || {
         let gpu = mock::Device::builder().granularity(PAGE as u64).build();
         let builder =
@@ -156,6 +160,70 @@ fn a_free_wakes_a_starved_thread() {
             let hog = written(&a, 1);
             let freer = spawn(move || drop(hog));
             drop(written(&b, 1));
+            freer.join().unwrap();
+        },
+    );
+}
+
+/// Like `model`, for a case that gives a stream a shard.
+fn shard_model(
+    pages: u64,
+    configure: fn(RuntimeBuilder) -> RuntimeBuilder,
+    case: fn(Stream, Stream),
+) {
+    model(pages, configure, move |a, b| {
+        let runtime = a.runtime();
+        case(a, b);
+        // A thread remembers the shard of its last free, and all runs share one real thread. This
+        // free is in the first shard, so that each run starts like the one before.
+        drop(runtime.stream().unwrap().uninit::<u8>(1).unwrap());
+    });
+}
+
+#[test]
+fn a_move_to_a_shard_against_an_allocation_and_a_free() {
+    shard_model(
+        4,
+        |builder| builder,
+        |a, _| {
+            let (old, twin) = (written(&a, 1), a.clone());
+            let mover = spawn(move || {
+                twin.runtime().give_shard(&twin);
+                twin.uninit::<u8>(PAGE).unwrap()
+            });
+            drop(old);
+            let (own, theirs) = (written(&a, 1), mover.join().unwrap());
+            assert_ne!(own.address(), theirs.address());
+            assert_eq!(a.runtime().stats().in_use, 2 * PAGE as u64);
+        },
+    );
+}
+
+#[test]
+fn a_miss_that_empties_another_shard_against_its_allocation() {
+    shard_model(
+        2,
+        |builder| builder,
+        |a, b| {
+            a.runtime().give_shard(&b);
+            drop(written(&b, 2));
+            let other = spawn(move || written(&b, 1));
+            let (own, theirs) = (written(&a, 1), other.join().unwrap());
+            assert_ne!(own.address(), theirs.address());
+        },
+    );
+}
+
+#[test]
+fn a_free_in_another_shard_wakes_a_starved_thread() {
+    shard_model(
+        1,
+        |builder| builder.wait_for_memory(Duration::MAX),
+        |a, b| {
+            a.runtime().give_shard(&b);
+            let hog = written(&b, 1);
+            let freer = spawn(move || drop(hog));
+            drop(written(&a, 1));
             freer.join().unwrap();
         },
     );

@@ -29,6 +29,25 @@ fn pressure(runtime: &Runtime) -> Result<()> {
     runtime.synchronize()
 }
 
+/// Crosses shards, and then needs their free pages and their holes.
+fn shards(runtime: &Runtime) -> Result<()> {
+    let (a, b, c) = (runtime.stream()?, runtime.stream()?, runtime.stream()?);
+    [&b, &c].into_iter().for_each(|stream| runtime.give_shard(stream));
+    let margin = if runtime.has_guards() { 512 } else { 0 };
+    let block = |stream: &Stream, bytes| stream.zeros::<u8>(bytes - margin);
+    let (kept, mut shared) = (block(&b, PAGE / 2)?, block(&c, 16 * PAGE)?);
+    b.fill_bytes(&mut shared, 1)?;
+    drop((block(&a, 8 * PAGE)?, block(&b, 8 * PAGE)?, shared));
+    // Without pages, the small block may pin more than its own.
+    let most = match block(&a, 47 * PAGE) {
+        Err(Error::OutOfMemory(_)) => None,
+        other => Some(other?),
+    };
+    drop((block(&c, PAGE / 2)?, most));
+    assert!(a.download(&kept)?.iter().all(|&byte| byte == 0));
+    runtime.trim().map(drop)
+}
+
 /// Every kind of copy and of completion.
 fn transfers(runtime: &Runtime) -> Result<()> {
     let (up, down, data) = (runtime.stream()?, runtime.stream()?, vec![7u8; 5 * PAGE]);
@@ -97,7 +116,7 @@ fn at_every_call(kind: DeviceErrorKind, case: impl Fn(&mock::Device, Runtime, To
         |builder| builder.allocator(AllocatorKind::CudaMalloc),
         |builder| builder.allocator(AllocatorKind::CudaMallocAsync).poison(true),
     ];
-    for (t, tour) in [pressure, transfers, queues, graphs].into_iter().enumerate() {
+    for (t, tour) in [pressure, shards, transfers, queues, graphs].into_iter().enumerate() {
         for (m, mode) in modes.into_iter().enumerate() {
             let struck = (0..).take_while(|&call| {
                 println!("tour {t}, mode {m}, call {call}");

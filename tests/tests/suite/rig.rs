@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg, sys};
 use cudarc::nvrtc::Ptx;
-use tightfit::{Error, OutOfMemory, Report, Runtime, RuntimeBuilder, Stream, cuda, mock};
+use tightfit::{Buffer, Error, OutOfMemory, Report, Runtime, RuntimeBuilder, Stream, cuda, mock};
 
 pub trait Rig: Sync {
     fn builder(&self) -> RuntimeBuilder;
@@ -77,6 +77,11 @@ pub fn out_of_memory<T: std::fmt::Debug>(result: tightfit::Result<T>) -> OutOfMe
 pub fn free(runtime: &Runtime, addr: u64) {
     // SAFETY: tests free only their own blocks, after queueing all their work on them.
     unsafe { runtime.free(addr) }.unwrap();
+}
+
+/// Whether every byte of a buffer is `byte`.
+pub fn holds(stream: &Stream, buffer: &Buffer<u8>, byte: u8) -> bool {
+    stream.download(buffer).unwrap() == vec![byte; buffer.len()]
 }
 
 /// Collects a runtime's reports.
