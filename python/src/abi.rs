@@ -179,14 +179,23 @@ extern "C" fn tightfit_visit_extents(
     error: Message<'_>,
 ) -> Status {
     report(error, || {
-        for extent in Gpu::if_open(device).into_iter().flat_map(|gpu| gpu.runtime.extents()) {
+        let Some(Gpu { runtime, .. }) = Gpu::if_open(device) else { return Ok(()) };
+        for extent in runtime.extents() {
             let state = match extent.state {
                 ExtentState::Free => 0,
                 ExtentState::Pending => 1,
                 ExtentState::Live => 2,
             };
             let pool = extent.private_pool.unwrap_or(0);
-            visit(context, &Extent { address: extent.address, size: extent.size, pool, state });
+            // Headroom is listed as free, as the statistics count it. A guard stays with its block.
+            let may_have_headroom = extent.state == ExtentState::Live && !runtime.has_guards();
+            let block = may_have_headroom.then(|| runtime.allocation(extent.address)).flatten();
+            let size = block.map_or(extent.size, |block| block.allocated_size.min(extent.size));
+            visit(context, &Extent { address: extent.address, size, pool, state });
+            if size < extent.size {
+                let (address, size) = (extent.address + size, extent.size - size);
+                visit(context, &Extent { address, size, pool, state: 0 });
+            }
         }
         Ok(())
     })

@@ -159,6 +159,22 @@ const char* extents_add_up_even_when_pages_have_moved(void) {
   return NULL;
 }
 
+const char* live_extents_leave_out_the_headroom_of_growing_blocks(void) {
+  tightfit_stream* stream = stream_of(0, 0);
+  uint64_t blocks[16] = {0};
+  for (int i = 0; i < 16 * 20; ++i) {
+    uint64_t longer = block(stream, NULL, 2 * MIB + i / 16 * 1024);
+    OK(tightfit_free(0, blocks[i % 16], NULL));
+    blocks[i % 16] = longer;
+  }
+  tally sum = {0};
+  OK(tightfit_visit_extents(0, count, &sum, NULL));
+  CHECK(sum.bytes[TIGHTFIT_LIVE] == stats_of(0).in_use && !sum.is_unordered);
+  CHECK(sum.bytes[TIGHTFIT_LIVE] + sum.bytes[TIGHTFIT_FREE] == stats_of(0).reserved);
+  for (int i = 0; i < 16; ++i) OK(tightfit_free(0, blocks[i], NULL));
+  return NULL;
+}
+
 const char* devices_have_pools_of_their_own(void) {
   uint64_t address = block(stream_of(1, 0), NULL, MIB);
   CHECK(stats_of(1).in_use == MIB && stats_of(0).in_use == 0);

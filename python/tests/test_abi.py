@@ -18,6 +18,7 @@ CASES = {
     "a_marked_block_waits_for_its_other_stream": "",
     "a_private_pool_keeps_its_memory": "",
     "extents_add_up_even_when_pages_have_moved": ",slack=0",
+    "live_extents_leave_out_the_headroom_of_growing_blocks": ",preallocate=64MiB",
     "devices_have_pools_of_their_own": "",
     "threads_share_a_pool": "",
 }

@@ -6,7 +6,8 @@
 
 namespace tightfit {
 
-// A segment is a run of neighbouring extents of one pool. Together they hold all reserved memory.
+// A segment is a run of neighbouring extents of one pool. Together they hold all reserved memory
+// but the guards in front of blocks, and the quarantine.
 inline std::vector<caching::SegmentInfo> segments_of(Ledger& ledger, DeviceIndex device) {
   std::vector<tightfit_extent> extents;
   auto collect = [](void* list, const tightfit_extent* extent) noexcept {
@@ -34,10 +35,10 @@ inline std::vector<caching::SegmentInfo> segments_of(Ledger& ledger, DeviceIndex
     info.size = extent.size;
     info.allocated = extent.state == TIGHTFIT_LIVE;
     info.active = extent.state != TIGHTFIT_FREE;
-    // Blocks of CuPy's are not in the ledger, and a guarded one starts a little into its extent.
+    // Blocks of CuPy's are not in the ledger.
     info.requested_size = info.active ? extent.size : 0;
-    auto own = blocks.lower_bound(extent.address);
-    if (info.allocated && own != blocks.end() && own->first < end) {
+    auto own = blocks.find(extent.address);
+    if (info.allocated && own != blocks.end()) {
       info.requested_size = own->second.requested;
       info.context_when_allocated = own->second.context;
     }

@@ -40,7 +40,8 @@ typedef struct {
 
 typedef enum { TIGHTFIT_FREE = 0, TIGHTFIT_PENDING = 1, TIGHTFIT_LIVE = 2 } tightfit_state;
 
-/* A run of reserved bytes that are all in one state. */
+/* A run of reserved bytes that are all in one state. A live one starts at its block's address, and
+ * includes the guard behind it. A block's headroom is a free one. */
 typedef struct {
   uint64_t address;
   uint64_t size;
