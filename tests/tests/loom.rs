@@ -18,29 +18,34 @@ fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> JoinHa
     thread::Builder::new().stack_size(1 << 16).spawn(work).unwrap()
 }
 
+const PREEMPTIONS: usize = 3;
+
 fn explore(run: impl Fn() + Copy + Send + Sync + 'static) {
+    explore_within(PREEMPTIONS, run);
+}
+
+fn explore_within(preemptions: usize, run: impl Fn() + Copy + Send + Sync + 'static) {
     let mut model = loom::model::Builder::new();
-    model.preemption_bound = model.preemption_bound.or(Some(3));
+    model.preemption_bound = model.preemption_bound.or(Some(preemptions));
     model.max_branches = 10_000;
     model.check(move || spawn(run).join().unwrap());
 }
 
-/// Checks `case` on a pool of `pages` pages with two streams, and that the books balance after it.
-fn model(
-    pages: u64,
-    configure: fn(RuntimeBuilder) -> RuntimeBuilder,
-    case: impl Fn(Stream, Stream) + Copy + Send + Sync + 'static,
-) {
-    explore(move || {
-        let gpu = mock::Device::builder().granularity(PAGE as u64).build();
-        let builder =
-            Runtime::builder(gpu.clone()).limit(pages * PAGE as u64).slack(Slack::Bytes(0));
-        let runtime = configure(builder).build().unwrap();
-        case(runtime.stream().unwrap(), runtime.stream().unwrap());
-        assert_eq!((gpu.check(), runtime.audit()), (Ok(()), Ok(())));
-        runtime.trim().unwrap();
-        assert_eq!((gpu.usage().bytes, gpu.usage().address_bytes), (0, 0));
-    });
+type Configure = fn(RuntimeBuilder) -> RuntimeBuilder;
+
+/// Runs `case` on a pool of `pages` pages with two streams, and checks that the books balance after it.
+fn on_pool(pages: u64, configure: Configure, case: impl FnOnce(Stream, Stream)) {
+    let gpu = mock::Device::builder().granularity(PAGE as u64).build();
+    let builder = Runtime::builder(gpu.clone()).limit(pages * PAGE as u64).slack(Slack::Bytes(0));
+    let runtime = configure(builder).build().unwrap();
+    case(runtime.stream().unwrap(), runtime.stream().unwrap());
+    assert_eq!((gpu.check(), runtime.audit()), (Ok(()), Ok(())));
+    runtime.trim().unwrap();
+    assert_eq!((gpu.usage().bytes, gpu.usage().address_bytes), (0, 0));
+}
+
+fn model(pages: u64, configure: Configure, case: fn(Stream, Stream)) {
+    explore(move || on_pool(pages, configure, case));
 }
 
 /// A buffer with a write queued on it, so that the mock sees any reuse that is not ordered.
@@ -165,18 +170,17 @@ fn a_free_wakes_a_starved_thread() {
     );
 }
 
-/// Like `model`, for a case that gives a stream a shard.
-fn shard_model(
-    pages: u64,
-    configure: fn(RuntimeBuilder) -> RuntimeBuilder,
-    case: fn(Stream, Stream),
-) {
-    model(pages, configure, move |a, b| {
-        let runtime = a.runtime();
-        case(a, b);
-        // A thread remembers the shard of its last free, and all runs share one real thread. This
-        // free is in the first shard, so that each run starts like the one before.
-        drop(runtime.stream().unwrap().uninit::<u8>(1).unwrap());
+/// Like `model`, for a case that gives a stream a shard. A miss then takes so many locks that the bound
+/// is lower, unless `LOOM_MAX_PREEMPTIONS` sets it.
+fn shard_model(pages: u64, configure: Configure, case: fn(Stream, Stream)) {
+    explore_within(PREEMPTIONS - 1, move || {
+        on_pool(pages, configure, |a, b| {
+            let runtime = a.runtime();
+            case(a, b);
+            // A thread remembers the shard of its last free, and all runs share one real thread. This
+            // free is in the first shard, so that each run starts like the one before.
+            drop(runtime.stream().unwrap().uninit::<u8>(1).unwrap());
+        });
     });
 }
 
