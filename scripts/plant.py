@@ -64,6 +64,34 @@ FAULTS = [
         "random_masks",
     ),
     Fault(
+        "a sweep ignores stamps",
+        "arena/lists.rs",
+        ".filter(|&(id, _)| self.heap[id].stamp <= done)",
+        "",
+        "random_programs",
+    ),
+    Fault(
+        "a lane is closed while a route names it",
+        "pool/shards.rs",
+        ".and_then(set).is_none()",
+        ".and_then(set).is_some()",
+        "shards::",
+    ),
+    Fault(
+        "other shards are not emptied before a failure",
+        "pool/ladder.rs",
+        "self.drain(shard).and_then(|()| self.release_clean(shard)).map(drop)",
+        "self.drain(shard)",
+        "shards::",
+    ),
+    Fault(
+        "headroom is not taken back",
+        "pool/ladder.rs",
+        "self.revoke_headroom()",
+        "false && self.revoke_headroom()",
+        "headroom::",
+    ),
+    Fault(
         "an event is recorded before its ticket is closed",
         "order/timeline.rs",
         "let closed = self.open.advance();\n"
@@ -111,6 +139,9 @@ def main() -> None:
     if unknown := [name for name in sys.argv[1:] if name not in known]:
         sys.exit(f"there is no fault {unknown[0]!r}: choose from {list(known)}")
     faults = [known[name] for name in sys.argv[1:] or known]
+    for fault in faults:
+        if (ROOT / "core/src" / fault.file).read_text().count(fault.right) != 1:
+            sys.exit(f"{fault.file} no longer has one place for: {fault.name}")
     shutil.rmtree(COPY, ignore_errors=True)
     # With new times on the files, or cargo would keep the last fault of the run before.
     ignore = shutil.ignore_patterns("target", ".*")
@@ -121,8 +152,6 @@ def main() -> None:
     for fault in faults:
         path = COPY / "core/src" / fault.file
         source = path.read_text()
-        if source.count(fault.right) != 1:
-            sys.exit(f"{fault.file} no longer has one place for: {fault.name}")
         path.write_text(source.replace(fault.right, fault.wrong))
         caught = failures(fault.tests)
         path.write_text(source)
