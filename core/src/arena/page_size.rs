@@ -17,6 +17,10 @@ const FEWEST_PAGES: u64 = 8;
 /// smaller ones share this fraction of the tier.
 const FEW_CALLS: u64 = 30;
 const PAGES_WITHOUT_MOVES: u64 = 32;
+/// A smaller pool that frees blocks is past loading its weights, and may stay small. Its largest
+/// request gets this many pages, since a few wasted ones would be much of it.
+const SMALL_JOB: u64 = mib(512);
+const SMALL_JOB_PAGES: u64 = 16;
 /// After a trim, a pool grows back to its former size in this many steps.
 const STEPS_BACK: u64 = 64;
 /// Pages of an empty device are at most this fraction of it. As it fills they shrink to this fraction,
@@ -53,7 +57,10 @@ impl Growth {
 
         let left = if room.is_limited { 0.0 } else { room.left() as f64 / room.ceiling as f64 };
         let cap = ((room.ceiling / PAGES_IN_DEVICE) as f64 * left * left) as u64;
-        let cap = cap.max(room.ceiling / PAGES_WHEN_SHORT);
+        let mut cap = cap.max(room.ceiling / PAGES_WHEN_SHORT);
+        if held.max(self.held_before) < SMALL_JOB && room.frees * 4 > room.allocations {
+            cap = cap.min((held / PAGES_IN_TIER).max(self.largest_request / SMALL_JOB_PAGES));
+        }
         (shared.unwrap_or(0).max(back).min(cap), page.into_iter().fold(0, u64::max).min(cap))
     }
 }

@@ -45,8 +45,9 @@ pub(crate) struct Room {
     pub has_grown: bool,
     /// Without the turn, no step can be begun.
     pub has_turn: bool,
-    /// How many allocations the arena has served.
+    /// How many allocations the arena has served, and how many of them were freed.
     pub allocations: u64,
+    pub frees: u64,
     /// The most that its blocks have needed since the last trim, this request included.
     pub peak: u64,
 }

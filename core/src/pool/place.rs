@@ -70,11 +70,11 @@ impl<'a> Attempt<'a> {
 
     fn plan(&mut self, has_turn: bool) -> Plan {
         self.room.reserved = self.pool.mapper.charged();
-        self.shard.with(|Shard { arena, blocks, .. }| {
-            let (allocations, peak) =
-                (blocks.stats().allocations, blocks.peak_with(self.want.size));
-            let room = Room { has_turn, allocations, peak, ..self.room };
-            self.pool.config.source.plan(arena, &self.want, &room)
+        self.shard.with(|shard| {
+            let (allocations, frees) = (shard.blocks.stats().allocations, shard.frees());
+            let peak = shard.blocks.peak_with(self.want.size);
+            let room = Room { has_turn, allocations, frees, peak, ..self.room };
+            self.pool.config.source.plan(&mut shard.arena, &self.want, &room)
         })
     }
 

@@ -136,7 +136,7 @@ impl Contention {
     /// Keeps two shards from releasing each other's pages by turns.
     const RELEASE_PERIOD: u64 = 1_000_000_000;
 
-    /// Returns whether several streams have spent a quarter of the time waiting.
+    /// Returns whether several streams have spent a tenth of the time waiting.
     pub fn note_wait(&mut self, lane: LaneId, start: u64, end: u64) -> bool {
         if self.waits == 0 {
             (self.since, self.first_waiter) = (start, lane);
@@ -150,7 +150,7 @@ impl Contention {
         }
         let last =
             core::mem::replace(self, Self { next_release: self.next_release, ..Self::default() });
-        last.has_several_waiters && last.waited * 4 >= window
+        last.has_several_waiters && last.waited * 10 >= window
     }
 }
 
