@@ -128,7 +128,7 @@ impl Source for Paged {
             (arena.small_max, arena.is_segregated) = (self.granule / 32 * 17, true);
         }
         let tier = arena.tier_of(want.size);
-        if let Some(id) = arena.take_aligned(want, tier) {
+        if let Some(id) = self.take(arena, want) {
             return Plan::Claimed(id);
         }
         arena.moves.refill(room.allocations);
