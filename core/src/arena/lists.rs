@@ -127,7 +127,7 @@ impl FreeLists {
     ) -> Option<ChunkId> {
         let (reach @ Reach([own, clean]), open) = (self.reach(lane, tier), self.list(VACANT, tier));
         self.lanes[lane].pin();
-        if !self.heap.is_empty(clean) {
+        if clean != CLOSED && !self.heap.is_empty(clean) {
             return self.take_from_either(reach, open, size, most).or_else(|| self.miss(lane));
         }
         self.heap.take_chosen(own, (size, most), open).or_else(|| self.miss(lane))

@@ -10,8 +10,8 @@ use crate::heap::ChunkId;
 use crate::order::lanes::{CLEAN, VACANT};
 use crate::vm::Page;
 
-/// How many of each list's largest chunks a miss looks at. It looks at more only to avoid a failure.
-const DEPTHS: [usize; 3] = [64, 2048, usize::MAX];
+/// How many of each list's largest chunks a miss looks at. It looks at more only if it cannot grow.
+const DEPTHS: [usize; 2] = [64, 2048];
 
 /// Under a ceiling of fewer granules, a tier for small blocks would waste more than they pin.
 const GRANULES_FOR_TIERS: u64 = 256;
@@ -123,7 +123,7 @@ fn begin_view(arena: &mut Arena) -> Step {
 
 impl Source for Paged {
     fn plan(&self, arena: &mut Arena, want: &Want, room: &Room) -> Plan {
-        if arena.small_max == 0 && room.ceiling >= GRANULES_FOR_TIERS * self.granule {
+        if arena.small_max == 0 && room.ceiling / GRANULES_FOR_TIERS >= self.granule {
             // Half a granule, also with guards.
             (arena.small_max, arena.is_segregated) = (self.granule / 32 * 17, true);
         }
@@ -135,7 +135,7 @@ impl Source for Paged {
         let (held, peak) = (arena.table.pages().bytes(), arena.headroom.allow_for(room.peak));
         let spare = arena.moves.target(self.slack, peak).saturating_sub(held);
         let mut own_site = None;
-        for depth in DEPTHS {
+        for depth in DEPTHS.into_iter().chain(room.is_last_resort.then_some(usize::MAX)) {
             // A smaller chunk gives little to a page or a run, and there may be millions of them.
             let least = if depth == usize::MAX { 0 } else { self.granule / 2 };
             arena.holes.find(&arena.lists, want, least, depth);

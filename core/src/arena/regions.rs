@@ -40,9 +40,8 @@ impl Source for Regions {
         let given = if room.has_grown { QUANTUM } else { self.granule };
         let least = want.size + want.align.saturating_sub(given);
         let fit = arena.take_aligned(want, Tier::Large).or_else(|| {
-            let is_forced = round_up(least, self.granule) > room.left();
             let (least, depth) =
-                if is_forced { (0, usize::MAX) } else { (want.size / 8, Self::DEPTH) };
+                if room.is_last_resort { (0, usize::MAX) } else { (want.size / 8, Self::DEPTH) };
             arena.holes.find(&arena.lists, want, least, depth);
             arena.take_run(want)
         });
@@ -51,6 +50,10 @@ impl Source for Regions {
             || add_region(room, self.granule, (least, usual), want.destination()),
             Plan::Claimed,
         )
+    }
+
+    fn release_clean(&self, arena: &mut Arena) {
+        arena.release_idle_regions(self.granule);
     }
 
     fn splits(&self) -> bool {

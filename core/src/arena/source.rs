@@ -21,6 +21,8 @@ pub(crate) struct Want {
     /// A graph keeps its addresses for good and runs at any time, so a private pool takes only clean
     /// memory, at its home address.
     pub is_private: bool,
+    /// A guarded block is larger than its predecessor without having grown, so it gets no headroom.
+    pub has_margins: bool,
 }
 
 impl Want {
@@ -43,6 +45,8 @@ pub(crate) struct Room {
     pub was_refused: bool,
     /// Whether a region was taken already, and lacked the request's alignment or went to another.
     pub has_grown: bool,
+    /// Only then is every hole looked at.
+    pub is_last_resort: bool,
     /// Without the turn, no step can be begun.
     pub has_turn: bool,
     /// How many allocations the arena has served, and how many of them were freed.
@@ -125,7 +129,7 @@ pub(crate) trait Source: Send + Sync {
     /// Serves a request from a free chunk within its reach, if that is quickly seen.
     fn take(&self, arena: &mut Arena, want: &Want) -> Option<ChunkId> {
         match want.align {
-            QUANTUM => arena.take(want.lane, want.size),
+            QUANTUM if !want.has_margins => arena.take(want.lane, want.size),
             _ => arena.take_aligned(want, arena.tier_of(want.size)),
         }
     }
@@ -135,7 +139,7 @@ pub(crate) trait Source: Send + Sync {
 
     /// Queues the release of all that is wholly clean.
     fn release_clean(&self, arena: &mut Arena) {
-        arena.release_idle_regions();
+        arena.release_idle_regions(0);
     }
 
     /// Whether it cuts blocks out of any free bytes. Only such a source has a warm path, and can align.

@@ -93,9 +93,9 @@ impl Arena {
         }
     }
 
-    /// Queues the release of every region in which all is clean or uncarved.
-    pub(super) fn release_idle_regions(&mut self) {
-        let idle = self.lists.chunks(CLEAN, 0).chain(self.lists.chunks(VACANT, 0));
+    /// Queues the release of every region in which all is clean or uncarved, in chunks of at least `least`.
+    pub(super) fn release_idle_regions(&mut self, least: u64) {
+        let idle = self.lists.chunks(CLEAN, least).chain(self.lists.chunks(VACANT, least));
         let region_of = |(id, _)| (self.table.pages().outer(self.heap()[id].span()), id);
         let mut idle: Vec<(Span, ChunkId)> = idle.map(region_of).collect();
         idle.sort_unstable_by_key(|(region, _)| region.start);

@@ -98,8 +98,11 @@ impl Bins {
     pub fn largest_first<T>(&self, chunks: &Chunks<T>) -> impl Iterator<Item = ChunkId> {
         self.falling().flat_map(move |bin| {
             let first = tree::extreme(chunks, self.roots[bin], LEFT);
-            successors(Some(first), move |&id| self.after(chunks, id))
-                .take_while(move |&id| bin_of(chunks[id].size) == bin)
+            let last = tree::extreme(chunks, self.roots[bin], RIGHT);
+            let is_last_size = move |id: ChunkId| chunks[id].size == chunks[last].size;
+            successors(Some(first), move |&id| {
+                if is_last_size(id) { chunks[id].link.get() } else { self.after(chunks, id) }
+            })
         })
     }
 

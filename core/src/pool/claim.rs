@@ -66,7 +66,14 @@ impl Pool {
             (0, if source.splits() && align > quantum { align } else { QUANTUM });
         loop {
             let bytes = requested_size.saturating_add(before + after + spare);
-            let want = Want { size: rounding.apply(bytes), bytes, align: asked, lane, is_private };
+            let want = Want {
+                size: rounding.apply(bytes),
+                bytes,
+                align: asked,
+                lane,
+                is_private,
+                has_margins: before + after > 0,
+            };
             let (shard, chunk) = self.observe(self.serve(request, want))?;
             let (chunk, address) = shard.with(|Shard { arena, .. }| {
                 let base = arena.heap()[chunk].addr;

@@ -11,7 +11,7 @@ impl Pool {
         &self,
         requested: u64,
         size: u64,
-        attempt: &Attempt<'_>,
+        attempt: &Attempt<'_, '_>,
         limit: u64,
     ) -> OutOfMemory {
         let (in_use, never_fits) = (self.in_use(), size > limit);
@@ -21,7 +21,7 @@ impl Pool {
         for shard in self.shards.all() {
             // A source that does not split cannot cut up what is left in the request's own lane.
             let is_own = core::ptr::eq(shard, attempt.shard()) && self.config.source.splits();
-            let reach = [CLEAN, if is_own { attempt.lane() } else { CLEAN }];
+            let reach = [CLEAN, if is_own { attempt.want().lane } else { CLEAN }];
             shard.with(|Shard { arena, blocks, .. }| {
                 let lanes = arena.lanes().all().filter(|(id, lane)| {
                     *id != VACANT

@@ -1,13 +1,6 @@
-//! Everything that is tried before an allocation fails, cheapest first, for every kind of allocator:
-//!
-//! 1. collect other streams' finished frees;
-//! 2. grow within the slack; else move pages; else grow within the limit;
-//! 3. where pages cannot move, release what is free and grow anew;
-//! 4. borrow from other streams, behind a wait on the device;
-//! 5. wait on the host for pending frees, and release what is then free;
-//! 6. empty the other shards, take headroom back, and empty the quarantine;
-//! 7. call the spill hook;
-//! 8. wait for other threads to free something, if asked to.
+//! Everything that is tried before an allocation fails, for every kind of allocator: the rungs, cheapest
+//! first; then taking headroom back, emptying the quarantine and calling the spill hook; and last, if
+//! asked to, waiting for other threads to free something.
 //!
 //! Borrowing comes late, and never just to keep the slack: a wait that the program did not ask for
 //! costs overlap, and can deadlock streams that talk to other devices.
@@ -33,40 +26,76 @@ const FRUITLESS_SPILLS: u32 = 8;
 /// Blocks get no headroom once less than this fraction of the ceiling is left.
 const SHORT: u64 = 16;
 
+/// Each does what it says, and then has the source place the request: in free memory, by growth within
+/// the slack, by a move, or by growth within the limit.
+#[derive(Clone, Copy, PartialEq)]
+enum Rung {
+    /// Collects some other streams' finished frees.
+    Collect,
+    /// Collects all. Where pages cannot move, releases what is free.
+    CollectAll,
+    /// Releases other shards' free pages, and looks in their holes.
+    OtherShards,
+    /// Takes other streams' unfinished frees, behind a wait on the device.
+    Borrow,
+    /// Waits for those on the host.
+    Drain,
+    /// Releases what is then free, and looks at every hole.
+    Release,
+    /// Waits for other shards' frees too.
+    DrainOtherShards,
+}
+
+/// A claim and its shard.
+pub(super) type Placed<'a> = (&'a Lock<Shard>, ChunkId);
+
 impl Pool {
-    /// Returns a claim and its shard.
-    pub(super) fn serve(
-        &self,
-        request: &Request<'_>,
-        want: Want,
-    ) -> Result<(&Lock<Shard>, ChunkId)> {
+    pub(super) fn serve(&self, request: &Request<'_>, want: Want) -> Result<Placed<'_>> {
         #[cfg(feature = "std")]
         let mut deadline = None;
-        let (mut retries, mut fruitless, source) = (0, 0, &self.config.source);
+        let (mut retries, mut fruitless) = (0, 0);
         loop {
-            let (shard, lane) = match request.is_private {
-                true => (self.shards.first(), request.lane),
-                false => self.shards.route(request.timeline, request.lane),
+            let first = (self.shards.first(), request.lane);
+            let (shard, lane) = if request.is_private {
+                first
+            } else {
+                self.shards.route(request.timeline, request.lane)
             };
-            let local = Want { lane, ..want };
-            let (taken, mut before) = shard.with(|shard| {
-                let taken = (!shard.is_lost()).then(|| source.take(&mut shard.arena, &local));
-                (taken.flatten(), (shard.changes(), shard.frees()))
-            });
-            if let Some(claim) = taken {
-                return Ok((shard, claim));
+            // After a merge, what a moved stream frees still lands in its own shard.
+            let former = self
+                .shards
+                .own(request.timeline)
+                .filter(|_| !request.is_private && core::ptr::eq(shard, first.0));
+            let take = |(shard, lane): (&'_ Lock<Shard>, _)| {
+                shard.with(|s| {
+                    (!s.is_lost())
+                        .then(|| self.config.source.take(&mut s.arena, &Want { lane, ..want }))?
+                })
+            };
+            if let Some(placed) =
+                [(shard, lane)].into_iter().chain(former).find_map(|at| Some((at.0, take(at)?)))
+            {
+                return Ok(placed);
             }
             refuse_visitor()?;
-            let mut attempt = Attempt::new(self, shard, local, Some(request.timeline))?;
-            let ceiling = attempt.ceiling();
+            let mut attempt =
+                Attempt::new(self, shard, Want { lane, ..want }, Some(request.timeline))?;
+            let (ceiling, mut before) = (attempt.ceiling(), (0, 0));
             if want.size <= ceiling {
-                if let Some(claim) = self.climb(request, &mut attempt, want.size)? {
-                    return Ok((shard, claim));
-                }
-                if self.shards.are_several() {
-                    before = (self.sum(Shard::changes), self.sum(Shard::frees));
-                    if let Some(found) = self.climb_merged(request, want)? {
-                        return Ok(found);
+                use Rung::*;
+                for rung in
+                    [Collect, CollectAll, OtherShards, Borrow, Drain, Release, DrainOtherShards]
+                {
+                    if let Some(placed) = self.try_rung(rung, request, &mut attempt)? {
+                        return Ok(placed);
+                    }
+                    // Before this look at the live blocks, so that no later free goes unnoticed.
+                    if rung == Collect {
+                        before = (self.sum(Shard::changes), self.sum(Shard::frees));
+                    }
+                    // Waiting for streams is no use if the live blocks alone leave no room.
+                    if self.in_use() + want.size > attempt.ceiling() {
+                        break;
                     }
                 }
                 let flush = || request.flush.map_or(Ok(false), |flush| flush());
@@ -94,91 +123,77 @@ impl Pool {
         }
     }
 
-    /// Rungs 1 to 5, in one shard.
-    fn climb(
-        &self,
+    fn try_rung<'a>(
+        &'a self,
+        rung: Rung,
         request: &Request<'_>,
-        attempt: &mut Attempt<'_>,
-        size: u64,
-    ) -> Result<Option<ChunkId>> {
-        let (shard, lane, retention) =
-            (attempt.shard(), attempt.lane(), self.config.source.retention());
+        attempt: &mut Attempt<'a, '_>,
+    ) -> Result<Option<Placed<'a>>> {
+        let (shard, Want { lane, size, .. }) = (attempt.shard(), attempt.want());
+        let retention = self.config.source.retention();
         let is_captured =
             || Ok::<_, Error>(request.is_private || request.timeline.stream.capture()?.is_some());
-        let ceiling = attempt.ceiling();
-        shard.with(|Shard { arena, blocks, .. }| {
-            let is_short = blocks.stats().in_use + size > ceiling - ceiling / SHORT;
-            arena.headroom.review(is_short, blocks.stats().allocations);
-        });
-        self.collect(shard, Scope::Except(lane), DEPTH)?;
-        match retention {
-            Retention::UntilIdle if !is_captured()? => self.release_idle()?,
-            Retention::None => [CLEAN, lane].into_iter().try_for_each(|id| self.give_back(id))?,
-            _ => {}
+        match rung {
+            Rung::Collect => {
+                let short = attempt.ceiling() - attempt.ceiling() / SHORT;
+                shard.with(|Shard { arena, blocks, .. }| {
+                    arena
+                        .headroom
+                        .review(blocks.stats().in_use + size > short, blocks.stats().allocations);
+                });
+                self.collect(shard, Scope::Except(lane), DEPTH)?;
+                match retention {
+                    Retention::UntilIdle if !is_captured()? => self.release_idle()?,
+                    Retention::None => self.give_back(CLEAN).and_then(|()| self.give_back(lane))?,
+                    _ => {}
+                }
+            }
+            Rung::CollectAll if attempt.may_move() => {
+                self.collect(shard, Scope::Except(lane), ALL)?
+            }
+            Rung::CollectAll => {
+                self.collect(shard, Scope::All, ALL)?;
+                self.release_clean(shard)?;
+            }
+            Rung::Borrow if retention == Retention::UntilTrim && !is_captured()? => {
+                return borrow(shard, (lane, request.timeline), || attempt.place());
+            }
+            Rung::Drain => self.drain(shard)?,
+            Rung::Release => {
+                self.release_all_clean(shard)?;
+                attempt.make_last_resort();
+            }
+            Rung::OtherShards | Rung::DrainOtherShards if self.shards.are_several() => {
+                return self.try_other_shards(rung == Rung::DrainOtherShards, request, attempt);
+            }
+            Rung::Borrow | Rung::OtherShards | Rung::DrainOtherShards => return Ok(None),
         }
-        if let Some(claim) = attempt.place()? {
-            return Ok(Some(claim));
-        }
-        // Waiting for streams is no use if the live blocks alone leave no room.
-        if self.in_use() + size > attempt.ceiling() {
-            return Ok(None);
-        }
-        if attempt.may_move() {
-            self.collect(shard, Scope::Except(lane), ALL)?;
-        } else {
-            self.collect(shard, Scope::All, ALL)?;
-            self.release_clean(shard)?;
-        }
-        if let Some(claim) = attempt.place()? {
-            return Ok(Some(claim));
-        }
-        if retention == Retention::UntilTrim
-            && !is_captured()?
-            && let Some(claim) = borrow(shard, (lane, request.timeline), || attempt.place())?
-        {
-            return Ok(Some(claim));
-        }
-        self.drain(shard)?;
-        if let Some(claim) = attempt.place()? {
-            return Ok(Some(claim));
-        }
-        self.release_all_clean(shard)?;
         attempt.place()
     }
 
-    /// Sends all streams back to the first shard, gives that the others' free pages, and climbs there.
-    /// What is left in the others lies in pages that are partly in use.
-    fn climb_merged(
-        &self,
+    /// Memory is short, so this also sends all streams back to the first shard.
+    fn try_other_shards<'a>(
+        &'a self,
+        may_wait: bool,
         request: &Request<'_>,
-        want: Want,
-    ) -> Result<Option<(&Lock<Shard>, ChunkId)>> {
-        if self.in_use() + want.size > self.ceiling() {
-            return Ok(None);
-        }
+        attempt: &mut Attempt<'a, '_>,
+    ) -> Result<Option<Placed<'a>>> {
         self.shards.set_merged(true);
-        let (first, others) = (self.shards.first(), Vec::from_iter(self.shards.all().skip(1)));
-        others.iter().try_for_each(|shard| {
-            self.drain(shard).and_then(|()| self.release_clean(shard)).map(drop)
-        })?;
-        let mut attempt = Attempt::new(self, first, want, Some(request.timeline))?;
-        if let Some(claim) = self.climb(request, &mut attempt, want.size)? {
-            return Ok(Some((first, claim)));
+        let own = attempt.shard();
+        let others = || self.shards.all().filter(|shard| !core::ptr::eq(*shard, own));
+        for shard in others() {
+            if may_wait { self.drain(shard) } else { self.collect(shard, Scope::All, ALL) }?;
+            self.release_clean(shard)?;
         }
-        for shard in others.into_iter().filter(|_| !request.is_private) {
-            let lane = shard.with(|shard| shard.arena.lanes_mut().open_unnamed(request.timeline));
-            let attempt = Attempt::new(self, shard, Want { lane, ..want }, Some(request.timeline));
-            let placed = attempt.and_then(|mut attempt| attempt.place());
-            let closed = shard.with(|shard| {
-                shard.arena.lanes_mut()[lane].unpin();
-                shard.arena.close_lane(lane)
-            });
-            drop(closed);
-            if let Some(claim) = placed? {
-                return Ok(Some((shard, claim)));
+        let mut placed = attempt.place()?;
+        // What is left in the others lies in pages that are partly in use.
+        for shard in others().filter(|_| !request.is_private) {
+            if placed.is_none() {
+                placed = self
+                    .with_lane_in(shard, request, |lane| attempt.elsewhere(shard, lane).place())?;
             }
         }
-        Ok(None)
+        Ok(placed)
     }
 
     /// Cuts live blocks down to their size. Returns whether any may have had headroom.

@@ -2,6 +2,7 @@
 
 use alloc::sync::Arc;
 
+use super::ladder::Placed;
 use super::{Pool, Shard, Users};
 use crate::arena::{AllocatorKind, Plan, Room, Step, Tier, Want};
 use crate::base::addr::{QUANTUM, round_up};
@@ -13,23 +14,24 @@ use crate::order::timeline::Timeline;
 use crate::vm::{Refusal, Release, Turn};
 
 /// One request in one shard, and what it has learnt of the device.
-pub(super) struct Attempt<'a> {
+#[derive(Clone, Copy)]
+pub(super) struct Attempt<'a, 'r> {
     pool: &'a Pool,
     shard: &'a Lock<Shard>,
     want: Want,
-    timeline: Option<&'a Arc<Timeline>>,
+    timeline: Option<&'r Arc<Timeline>>,
     room: Room,
     /// The most that the device is known to give. Below the ceiling only after a refusal.
     proven: u64,
     is_on_side_stream: bool,
 }
 
-impl<'a> Attempt<'a> {
+impl<'a, 'r> Attempt<'a, 'r> {
     pub fn new(
         pool: &'a Pool,
         shard: &'a Lock<Shard>,
         want: Want,
-        timeline: Option<&'a Arc<Timeline>>,
+        timeline: Option<&'r Arc<Timeline>>,
     ) -> Result<Self> {
         let may_move = pool.config.paged && !want.is_private && want.align <= pool.config.granule();
         let room = Room { ceiling: u64::MAX, may_move, ..Room::default() };
@@ -42,8 +44,16 @@ impl<'a> Attempt<'a> {
         self.shard
     }
 
-    pub fn lane(&self) -> LaneId {
-        self.want.lane
+    pub fn want(&self) -> Want {
+        self.want
+    }
+
+    pub fn elsewhere(&self, shard: &'a Lock<Shard>, lane: LaneId) -> Self {
+        Self { shard, want: Want { lane, ..self.want }, ..*self }
+    }
+
+    pub fn make_last_resort(&mut self) {
+        self.room.is_last_resort = true;
     }
 
     pub fn ceiling(&self) -> u64 {
@@ -78,16 +88,17 @@ impl<'a> Attempt<'a> {
         })
     }
 
-    /// Returns a claim, unless the request is stuck.
-    pub fn place(&mut self) -> Result<Option<ChunkId>> {
-        let mut plan = self.plan(false);
+    /// `None` if the request is stuck.
+    pub fn place(&mut self) -> Result<Option<Placed<'a>>> {
+        // Another thread's growth may be charged and not yet entered, so a last word takes the turn.
+        let mut plan = if self.room.is_last_resort { Plan::NeedsTurn } else { self.plan(false) };
         if matches!(plan, Plan::NeedsTurn) {
             let pool = self.pool;
             pool.trim_other_shards(self.shard);
             plan = pool.mapper.with_turn(|turn| self.take_steps(turn))?;
         }
         let Plan::Claimed(claim) = plan else { return Ok(None) };
-        self.await_side_stream(claim).map(|()| Some(claim))
+        self.await_side_stream(claim).map(|()| Some((self.shard, claim)))
     }
 
     fn take_steps(&mut self, turn: &Turn<'_>) -> Result<Plan> {
@@ -101,7 +112,10 @@ impl<'a> Attempt<'a> {
                 (matches!(step, Step::View { .. }), matches!(step, Step::Block { .. }));
             let has_other_tier = matches!(step, Step::Range { tier: Tier::Small, .. });
             let Refusal { error, undo, granted, refused } = match self.take_step(turn, step) {
-                Ok(None) => continue,
+                Ok(None) => {
+                    self.shard.with(|shard| shard.handovers += 1);
+                    continue;
+                }
                 Ok(Some(claim)) => return Ok(Plan::Claimed(claim)),
                 Err(refusal) => refusal,
             };
@@ -112,6 +126,8 @@ impl<'a> Attempt<'a> {
                 () if error.kind() != DeviceErrorKind::OutOfMemory => failure?,
                 () if is_view => self.room.may_move = false,
                 () if has_other_tier => {}
+                // Out of addresses, which another shard may have.
+                () if refused == 0 && self.pool.shards.are_several() => return Ok(Plan::Stuck),
                 () if refused == 0 => failure?,
                 // Other users of the device have the rest. Carry on as under a lower limit, unless the
                 // driver's own pool may have more after a wait.
@@ -189,7 +205,14 @@ impl Pool {
         // A limit is rounded down, so preallocating "the limit" must be too.
         let size =
             round_up(self.config.choices.preallocate, self.config.granule()).min(self.ceiling());
-        let want = Want { size, bytes: size, align: QUANTUM, lane: CLEAN, is_private: false };
+        let want = Want {
+            size,
+            bytes: size,
+            align: QUANTUM,
+            lane: CLEAN,
+            is_private: false,
+            has_margins: false,
+        };
         let mut attempt = Attempt::new(self, self.shards.first(), want, None)?;
         match self.mapper.driver_pool() {
             _ if size == 0 => Ok(()),
@@ -205,7 +228,7 @@ impl Pool {
             }
             None => {
                 let why = "it has less than was to be preallocated";
-                let claim =
+                let (_, claim) =
                     attempt.place()?.ok_or(DeviceError::new(DeviceErrorKind::OutOfMemory, why))?;
                 attempt.shard.with(|Shard { arena, .. }| {
                     arena.free(claim);

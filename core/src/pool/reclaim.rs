@@ -141,7 +141,7 @@ pub(super) fn borrow<T>(
             fence.is_done() || Arc::ptr_eq(&fence.timeline, timeline) || granted.iter().any(covers)
         };
         shard.with(|shard| {
-            shard.borrows += 1;
+            shard.handovers += 1;
             lenders
                 .iter()
                 .for_each(|(lender, _)| shard.sweep(*lender, &fence.timeline, fence.ticket, lane));

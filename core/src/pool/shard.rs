@@ -31,8 +31,8 @@ pub(super) struct Shard {
     pub contention: Contention,
     /// Threads that wait for a free.
     pub starved: Waiters,
-    /// How often a stream has taken over others' unfinished frees.
-    pub borrows: u64,
+    /// How often a lane has got new memory, or others' unfinished frees.
+    pub handovers: u64,
     is_lost: bool,
     gives_back: bool,
     next_reset: u64,
@@ -58,7 +58,7 @@ impl Shard {
             deferred: DeferredFrees::default(),
             contention: Contention::default(),
             starved: Waiters::default(),
-            borrows: 0,
+            handovers: 0,
             is_lost: false,
             next_reset: RESET_PERIOD,
             gives_back: config.source.retention() == Retention::None,
@@ -78,7 +78,7 @@ impl Shard {
 
     /// Changes whenever memory comes free or changes hands.
     pub fn changes(&self) -> u64 {
-        self.frees() + self.borrows
+        self.frees() + self.handovers
     }
 
     pub fn frees(&self) -> u64 {

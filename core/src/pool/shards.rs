@@ -69,10 +69,18 @@ impl Shards {
     /// Where a stream allocates, given its lane in the first shard.
     #[inline(always)]
     pub fn route(&self, timeline: &Timeline, lane: LaneId) -> (&Lock<Shard>, LaneId) {
-        match (self.mode.load(Acquire) == SPLIT).then(|| timeline.route.load(Acquire)) {
-            None | Some(0) => (&self.first, lane),
-            Some(route) => self.follow(route),
-        }
+        (self.mode.load(Acquire) == SPLIT)
+            .then(|| self.own(timeline))
+            .flatten()
+            .unwrap_or((&self.first, lane))
+    }
+
+    /// A moved stream's shard and its lane there, merged or not.
+    #[inline(always)]
+    pub fn own(&self, timeline: &Timeline) -> Option<(&Lock<Shard>, LaneId)> {
+        Some(timeline.route.load(Acquire))
+            .filter(|&route| route != 0)
+            .map(|route| self.follow(route))
     }
 
     #[inline(always)]
@@ -155,11 +163,12 @@ impl Contention {
 }
 
 impl Pool {
-    /// Moves a stream out of the first shard, unless memory is short.
+    /// Moves a stream out of the first shard, unless memory is short, or was preallocated there.
     #[cold]
     pub fn give_shard(&self, timeline: &Arc<Timeline>) {
         let (shards, ceiling) = (&self.shards, self.ceiling());
         if timeline.route.load(Acquire) != 0
+            || self.config.choices.preallocate > 0
             || shards.mode.load(Acquire) == MERGED
             || self.mapper.charged() > ceiling - ceiling / 4
         {

@@ -2,11 +2,12 @@
 
 use alloc::sync::{Arc, Weak};
 use alloc::vec::Vec;
-use core::sync::atomic::Ordering::AcqRel;
+use core::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use super::reclaim::Scope;
-use super::{Pool, Shard};
+use super::{Pool, Request, Shard};
 use crate::base::error::Result;
+use crate::base::sync::Lock;
 use crate::device::DeviceStream;
 use crate::order::lanes::{LaneId, PrivateKey};
 use crate::order::timeline::{Fence, Timeline};
@@ -50,18 +51,20 @@ impl Pool {
             let is_first = core::ptr::eq(shard, self.shards.first());
             let closed: Vec<Arc<Timeline>> = shard.with(|Shard { arena, .. }| {
                 let slots = arena.lanes_mut().next_slots(count);
-                slots
-                    .filter_map(|id| {
-                        // Only a moved stream's two lanes hold it, so nobody can be following its route.
-                        let idle = arena.lanes()[id]
+                let close = |id| {
+                    // Once it has a route, and only its two lanes hold it, nobody can be following that.
+                    let is_idle = |t: &&Arc<Timeline>| {
+                        is_first && t.route.load(Acquire) != 0 && Arc::strong_count(t) == 2
+                    };
+                    routes.extend(
+                        arena.lanes()[id]
                             .timeline()
-                            .filter(|t| is_first && Arc::strong_count(t) == 2);
-                        routes.extend(
-                            idle.map(|t| t.route.swap(0, AcqRel)).filter(|&route| route != 0),
-                        );
-                        arena.close_lane(id)
-                    })
-                    .collect()
+                            .filter(is_idle)
+                            .map(|t| t.route.swap(0, AcqRel)),
+                    );
+                    arena.close_lane(id)
+                };
+                slots.filter_map(close).collect()
             });
             // Outside the lock, since this may destroy the driver's stream.
             drop(closed);
@@ -70,6 +73,28 @@ impl Pool {
             }
         }
         Ok(())
+    }
+
+    /// Runs `allocate` with a lane of the request's stream in `shard`, made for this once if it has none.
+    pub(super) fn with_lane_in<T>(
+        &self,
+        shard: &Lock<Shard>,
+        request: &Request<'_>,
+        allocate: impl FnOnce(LaneId) -> Result<T>,
+    ) -> Result<T> {
+        let mut own = self
+            .shards
+            .own(request.timeline)
+            .into_iter()
+            .chain([(self.shards.first(), request.lane)]);
+        if let Some((_, lane)) = own.find(|(own, _)| core::ptr::eq(*own, shard)) {
+            return allocate(lane);
+        }
+        self.close_lanes(LOOK_BACK)?;
+        let lane = shard.with(|shard| shard.arena.lanes_mut().open_unnamed(request.timeline));
+        let result = allocate(lane);
+        shard.with(|shard| shard.arena.lanes_mut()[lane].unpin());
+        result
     }
 
     /// Runs `allocate` with this stream's lane of a private pool, which `keepers` now keep too.
