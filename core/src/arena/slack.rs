@@ -10,7 +10,8 @@ use crate::base::addr::ByteSize;
 const FULL_BUDGET: u64 = 1400;
 const ALLOCATIONS_PER_CALL: u64 = 250;
 /// Over the last quarter of the budget, the slack widens by up to this share of the peak. So those
-/// calls are kept for the moves that save most.
+/// calls are kept for the moves that save most. Where blocks grow no view lasts, and it widens from
+/// the first call.
 const WIDENING: f64 = 0.15;
 /// Each call of a move must save this fraction of the peak.
 const PEAK_PER_CALL: u64 = 4000;
@@ -72,9 +73,10 @@ impl MoveBudget {
     }
 
     /// The most that may be reserved at this peak before pages move.
-    pub fn target(&self, slack: Slack, peak: u64) -> u64 {
+    pub fn target(&self, slack: Slack, peak: u64, blocks_grow: bool) -> u64 {
         let spent = self.debt as f64 / Self::MAX_DEBT as f64;
-        let widening = (peak as f64 * WIDENING * (spent * 4.0 - 3.0).max(0.0)) as u64;
+        let widened = if blocks_grow { spent } else { (spent * 4.0 - 3.0).max(0.0) };
+        let widening = (peak as f64 * WIDENING * widened) as u64;
         (peak + widening).saturating_add(match slack {
             Slack::Bytes(bytes) => bytes,
             Slack::Percent(percent @ ..=TIGHT) => (peak as f64 * percent / 200.0) as u64,
