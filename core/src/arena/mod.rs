@@ -26,6 +26,7 @@ mod stitch;
 mod supply;
 
 use alloc::sync::Arc;
+use alloc::vec::Vec;
 use core::iter::successors;
 
 pub use kind::AllocatorKind;
@@ -52,6 +53,7 @@ pub(crate) struct Arena {
     small_max: u64,
     is_segregated: bool,
     small_bytes: u64,
+    small_ranges: Vec<Span>,
     /// What the size of new pages follows.
     largest_request: u64,
     peak_before_trim: u64,
@@ -228,6 +230,22 @@ impl Arena {
     /// Takes from the smallest listed hole that fits.
     fn take_run(&mut self, want: &Want) -> Option<ChunkId> {
         self.holes.take_fit(&mut self.lists, want.size).map(|id| self.claim_for(id, want))
+    }
+
+    /// For a pool that cannot grow: hands the small tier a free page of the large one, and takes from it.
+    fn take_in_new_small_page(&mut self, want: &Want) -> Option<ChunkId> {
+        let pages = self.table.pages();
+        let first_page = |&(span, (first, tier)): &holes::Hole| {
+            let page = pages.within(pages.inner(span)).next()?.home;
+            (tier == Tier::Large && page.start.is_multiple_of(want.align)).then_some((page, first))
+        };
+        let runs = self.holes.runs().iter();
+        let (page, first) = runs.filter_map(first_page).min_by_key(|(page, _)| page.len())?;
+        let id = self.lists.take(first, page, Tier::Small);
+        self.small_bytes += page.len();
+        self.claim_for(id, want);
+        self.shrink(id, want.size);
+        Some(id)
     }
 
     /// Takes from a view of listed holes.

@@ -146,6 +146,12 @@ impl Source for Paged {
                 if let Some(site) = own_site.filter(|site| has_share || site.missing <= spare) {
                     return self.grow(arena, want, room, site, spare);
                 }
+                if own_site.is_none()
+                    && !want.is_private
+                    && let Some(id) = arena.take_in_new_small_page(want)
+                {
+                    return Plan::Claimed(id);
+                }
             }
             if let Some(id) = arena.take_aligned(want, Tier::Large).or_else(|| arena.take_run(want))
             {

@@ -21,6 +21,7 @@ impl Arena {
 
     pub fn add_range(&mut self, range: Span, tier: Tier) {
         self.table.add_range(range);
+        self.small_ranges.extend((tier == Tier::Small).then_some(range));
         let id = self.lists.add(range, tier);
         self.lists.give(id, VACANT, 0);
     }
@@ -89,6 +90,9 @@ impl Arena {
         if span.len() > 0 {
             self.small_bytes -= if tier == Tier::Small { span.len() } else { 0 };
             self.table.release_pages(span);
+            // The addresses of a page that changed tiers go back to their range's.
+            let is_small = self.small_ranges.iter().any(|range| range.contains(span.start));
+            let tier = if is_small { Tier::Small } else { Tier::Large };
             self.table.enqueue([Release::Addresses(self.lists.take(id, span, tier))]);
         }
     }
@@ -115,7 +119,9 @@ impl Arena {
         };
         let empty = self.lists.chunks(VACANT, 0).map(|(id, _)| id).filter(is_empty);
         for id in empty.collect::<Vec<_>>() {
-            self.table.release_range(self.lists.remove(id));
+            let range = self.lists.remove(id);
+            self.small_ranges.retain(|other| *other != range);
+            self.table.release_range(range);
         }
     }
 

@@ -121,7 +121,9 @@ impl Pool {
             shard.with(|shard| shard.blocks.note_trim(&mut shard.arena));
         }
         self.shards.set_merged(false);
-        self.close_lanes(ALL).map(|()| released)
+        // A moved stream's second lane must close before its first can.
+        let rounds = if self.shards.are_several() { 2 } else { 1 };
+        (0..rounds).try_for_each(|_| self.close_lanes(ALL)).map(|()| released)
     }
 }
 

@@ -113,7 +113,6 @@ fn headroom_is_taken_back_before_a_request_fails(rig: &dyn Rig) {
 }
 
 #[test]
-#[ignore = "fails today"]
 fn guarded_blocks_keep_no_headroom_from_a_request_that_fails() {
     let gpu = mock::Device::new();
     let (runtime, stream) = start(gpu.builder().guard(true).preallocate(LIMIT).limit(LIMIT));

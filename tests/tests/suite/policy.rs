@@ -227,3 +227,10 @@ fn bad_settings_and_strangers_are_refused() {
     let error = stream.write(&mut stream.zeros(2).unwrap(), &[1, 2, 3]).unwrap_err();
     assert_eq!(error.to_string(), "cannot copy 3 elements into room for 2");
 }
+
+#[test]
+fn the_largest_granularity_serves_a_request() {
+    let gpu = mock::Device::builder().capacity(1 << 56).granularity(1 << 56);
+    let (runtime, stream) = start(gpu.address_capacity(1 << 60).build().builder());
+    assert_eq!((stream.allocate(1).err(), runtime.stats().reserved), (None, 1 << 56));
+}

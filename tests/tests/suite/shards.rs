@@ -6,7 +6,9 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use tightfit::backend::DeviceStream;
-use tightfit::{Buffer, Error, OutOfMemoryKind, Runtime, RuntimeBuilder, Stream, kib, mib, mock};
+use tightfit::{
+    Buffer, Error, OutOfMemoryKind, Runtime, RuntimeBuilder, Stream, gib, kib, mib, mock,
+};
 
 use crate::rig::{Rig, eventually, free, holds, on_both, out_of_memory, queue};
 
@@ -270,28 +272,17 @@ fn a_dropped_runtime_releases_every_shard_once_its_work_is_done() {
     assert_eq!(gpu.check(), Ok(()));
 }
 
-/// Whether the runtime has let go of a moved stream without handles after this many trims.
-fn is_let_go_after(trims: usize) -> bool {
+#[test]
+fn a_trim_lets_go_of_a_moved_stream_without_handles() {
     let gpu = mock::Device::new();
     let (runtime, [_first, moved]) = sharded(gpu.builder());
     let (id, hold) = (moved.id(), queue(&moved).hold());
     drop((filled(&moved, mib(4), 1).unwrap(), moved));
     assert_ne!(runtime.stream().unwrap().id(), id, "its free is not done");
     drop(hold);
-    (0..trims).for_each(|_| _ = runtime.trim().unwrap());
+    runtime.trim().unwrap();
     assert_eq!((gpu.check(), runtime.audit()), (Ok(()), Ok(())));
-    runtime.adopted(id).is_none()
-}
-
-#[test]
-fn a_moved_stream_is_let_go_once_its_handles_are_gone() {
-    assert!(is_let_go_after(2));
-}
-
-#[test]
-#[ignore = "fails today"]
-fn one_trim_lets_go_of_a_moved_stream_as_of_any_other() {
-    assert!(is_let_go_after(1));
+    assert!(runtime.adopted(id).is_none());
 }
 
 #[test]
@@ -348,7 +339,6 @@ fn an_idle_moved_stream_keeps_its_place_while_others_come_and_go() {
 }
 
 #[test]
-#[ignore = "fails today"]
 fn a_preallocated_pool_keeps_its_memory_when_a_stream_moves() {
     for paged in [true, false] {
         let gpu = mock::Device::builder().virtual_memory(paged).build();
@@ -380,4 +370,39 @@ fn a_loss_reaches_every_shard_and_its_waiters() {
         assert!(stream.allocate(1).unwrap_err().is_device_lost());
     }
     assert_eq!((runtime.stats().in_use, runtime.audit()), (0, Ok(())));
+}
+
+/// Were it to wait for the held stream, this would never end.
+#[test]
+fn finished_memory_of_another_shard_is_taken_without_a_wait() {
+    let (runtime, [first, moved]) = sharded(mock::Device::new().builder().limit(mib(256)));
+    let asker = runtime.stream().unwrap();
+    runtime.give_shard(&asker);
+    let small = moved.allocate(mib(2)).unwrap();
+    free(&runtime, first.allocate(mib(250)).unwrap());
+    runtime.synchronize().unwrap();
+    let _hold = queue(&moved).hold();
+    free(&runtime, small);
+    assert_eq!(asker.allocate(mib(100)).err(), None);
+}
+
+#[test]
+fn a_stream_reuses_its_own_free_at_once_after_memory_ran_short() {
+    let gpu = mock::Device::new();
+    let (runtime, [first, moved]) = sharded(gpu.builder().limit(mib(64)));
+    let all = Vec::from_iter((0..64).map(|_| moved.allocate(mib(1)).unwrap()));
+    all.iter().step_by(2).for_each(|&addr| free(&runtime, addr));
+    first.allocate(mib(1)).unwrap();
+    let (_hold, calls) = (queue(&moved).hold(), gpu.usage().calls);
+    (0..100).for_each(|_| free(&runtime, moved.allocate(mib(1)).unwrap()));
+    assert_eq!(gpu.usage().calls, calls);
+}
+
+#[test]
+fn a_shard_that_gets_no_addresses_uses_those_of_another() {
+    let gpu = mock::Device::builder().capacity(gib(1)).address_capacity(gib(4)).build();
+    let (runtime, stream) = crate::rig::start(gpu.builder());
+    stream.allocate(mib(8)).unwrap();
+    runtime.give_shard(&stream);
+    assert_eq!(stream.allocate(mib(8)).err(), None);
 }

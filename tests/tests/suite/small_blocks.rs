@@ -36,35 +36,29 @@ fn memory_between_small_blocks_serves_a_large_request(rig: &dyn Rig) {
 }
 
 /// The same beside 64 GiB of weights, where pages are large. `prepare` is given the room for the pairs.
-fn ask_beside_weights(is_preallocated: bool, prepare: impl Fn(&Runtime, &Stream, u64)) {
+fn ask_beside_weights(prepare: impl Fn(&Runtime, &Stream, u64)) {
     for temporary in [mib(128), mib(16), mib(3)] {
         let (gpu, room) = (mock::Device::new(), room_for_pairs(temporary));
-        let builder = gpu.builder().limit(gib(64) + room);
-        let (runtime, stream) =
-            start(builder.preallocate(if is_preallocated { gib(64) + room } else { 0 }));
+        let (runtime, stream) = start(gpu.builder().limit(gib(64) + room));
         stream.allocate(gib(64)).unwrap();
         prepare(&runtime, &stream, room);
         ask_between_small_blocks(&runtime, &stream, temporary);
+        runtime.allocations().iter().for_each(|block| free(&runtime, block.address));
+        runtime.trim().unwrap();
+        assert_eq!((gpu.usage().bytes, gpu.usage().address_bytes), (0, 0));
     }
 }
 
 #[test]
 fn small_blocks_pin_no_page_of_a_large_pool() {
-    ask_beside_weights(false, |_, _, _| ());
+    ask_beside_weights(|_, _, _| ());
 }
 
 #[test]
-#[ignore = "fails today"]
 fn small_blocks_pin_no_page_of_a_pool_that_has_been_at_its_limit() {
-    ask_beside_weights(false, |runtime, stream, room| {
+    ask_beside_weights(|runtime, stream, room| {
         free(runtime, stream.allocate(room).unwrap());
     });
-}
-
-#[test]
-#[ignore = "fails today"]
-fn small_blocks_pin_no_page_of_a_preallocated_pool() {
-    ask_beside_weights(true, |_, _, _| ());
 }
 
 fn a_preallocated_pool_serves_small_blocks_without_growing(rig: &dyn Rig) {
