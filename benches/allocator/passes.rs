@@ -175,15 +175,18 @@ pub fn trim(bench: &mut Bench<'_>, judge: &mut Judge) -> Result<()> {
     Ok(())
 }
 
-/// The peers take a second for a pass on eight threads, so they run once.
+/// The peers take a second for a pass on eight threads, so they run once. Ours would take about as long
+/// as waking the threads does, so it has the trace several times in a row.
 pub fn threads(bench: &mut Bench<'_>, judge: &mut Judge, trace: &Workload) -> Result<()> {
     let names = bench.enter(&USUAL)?;
     let title = "Threads that each replay llama-generate on their own stream: \
                  million operations a second, and GiB reserved";
     table::begin(title, &[], &["1 thread", "8 threads", "times", ">= 4"]);
     let reserved = Column { figure: &|it| it.peak_reserved / gib(1) as f64, digits: 2 };
+    let long = trace.repeated(8);
     for name in names {
-        let (passes, repeats) = if name == OURS { (16, bench.options.repeats) } else { (2, 1) };
+        let (trace, passes, repeats) =
+            if name == OURS { (&long, 8, bench.options.repeats) } else { (trace, 2, 1) };
         let mut cells = Vec::new();
         let [one, eight] = [1, 8].map(|threads| {
             let patience = 3 * bench.plan().patience;

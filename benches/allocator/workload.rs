@@ -91,6 +91,12 @@ impl Workload {
         self
     }
 
+    /// A closed workload, `times` in a row.
+    pub fn repeated(&self, times: usize) -> Self {
+        let name = format!("{}-{times}", self.name);
+        Self { name, ops: self.ops.repeat(times), peak: self.peak, ..Self::default() }
+    }
+
     /// Reads a gzip log with the columns of the bundled traces, and divides its sizes.
     pub fn read(path: &Path, name: &str, divisor: u64) -> Result<Self> {
         let mut workload = Self::new(name);
