@@ -80,8 +80,8 @@ FAULTS = [
     Fault(
         "other shards are not emptied before a failure",
         "pool/ladder.rs",
-        "self.drain(shard).and_then(|()| self.release_clean(shard)).map(drop)",
-        "self.drain(shard)",
+        "for shard in others() {",
+        "for shard in others().take(0) {",
         "shards::",
     ),
     Fault(

@@ -258,6 +258,24 @@ fn threads_pass_buffers_round_under_a_limit(rig: &dyn Rig) {
 }
 
 #[test]
+fn another_shards_idle_memory_comes_before_a_wait_for_a_busy_stream() {
+    let gpu = mock::Device::new();
+    let (runtime, [asker, idle]) = sharded(gpu.builder().limit(mib(32)));
+    let busy = runtime.stream().unwrap();
+    let hold = queue(&busy).hold();
+    drop([&idle, &busy].map(|stream| filled(stream, mib(16), 1).unwrap()));
+    idle.synchronize().unwrap();
+    std::thread::scope(|scope| {
+        // Dropped by a failure too, which lets the thread end.
+        let _hold = hold;
+        let served = scope.spawn(|| filled(&asker, mib(16), 2).and_then(|_| asker.synchronize()));
+        eventually(|| served.is_finished());
+        assert_eq!(served.join().unwrap(), Ok(()));
+    });
+    assert_eq!(gpu.check(), Ok(()));
+}
+
+#[test]
 fn a_dropped_runtime_releases_every_shard_once_its_work_is_done() {
     let gpu = mock::Device::new();
     let (runtime, streams) = sharded::<3>(gpu.builder());
