@@ -27,6 +27,8 @@ mod peers;
 mod platform;
 mod pool;
 mod stream;
+#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+mod stub;
 mod view;
 
 pub use buffer::{Buffer, KernelArg};

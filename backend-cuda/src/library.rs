@@ -44,6 +44,8 @@ impl Library {
     }
 
     fn load() -> DeviceResult<Self> {
+        #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+        crate::stub::bypass();
         // SAFETY: the driver's initializers have no preconditions.
         let open = |name: &&str| unsafe { libloading::Library::new(*name) }.ok();
         let loaded = linked().or_else(|| NAMES.iter().find_map(open));

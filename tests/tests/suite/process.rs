@@ -208,6 +208,47 @@ fn the_driver_in_the_process_comes_before_a_stub() {
     in_child(build, || expect_unavailable("lacks cuMemAddressReserve"));
 }
 
+/// A library whose calls all return `status`.
+fn driver_that_returns(status: u32) -> String {
+    let names = [
+        "cuInit",
+        "cuDriverGetVersion",
+        "cuGetErrorName",
+        "cuMemAddressReserve",
+        "cuUserObjectCreate",
+        "cuStreamGetCaptureInfo_v2",
+    ];
+    names.map(|name| format!("int {name}() {{ return {status}; }}")).concat()
+}
+
+/// As in a toolkit, the stub's file has the short name, and the stub calls itself by the driver's.
+fn provide_stub(child: &mut Command, folder: &Path) {
+    provide(child, folder, "libcuda.so", &driver_that_returns(34), &["-Wl,-soname,libcuda.so.1"]);
+}
+
+/// This driver finds no device, so the error tells whose `cuInit` cudarc called.
+#[test]
+fn a_driver_that_can_be_loaded_comes_before_a_stub() {
+    let folder = tempfile::tempdir().unwrap();
+    let build = |child: &mut Command| {
+        provide_stub(child, folder.path());
+        provide(child, folder.path(), "libcuda.so.1", &driver_that_returns(100), &[]);
+    };
+    in_child(build, || expect_unavailable("(100)"));
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn the_gpu_works_with_a_stub_on_the_library_path() {
+    let folder = tempfile::tempdir().unwrap();
+    let case = || {
+        let runtime = tightfit::Runtime::builder(cuda::Device::new(0).unwrap()).build().unwrap();
+        let stream = runtime.stream().unwrap();
+        assert_eq!(stream.download(&stream.upload(&[7u8; 9]).unwrap()).unwrap(), [7; 9]);
+    };
+    in_child(|child| provide_stub(child, folder.path()), case);
+}
+
 /// The real driver, behind a library that denies `CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED`.
 #[test]
 #[ignore = "needs a CUDA GPU"]
@@ -236,18 +277,14 @@ fn a_gpu_that_cannot_pin_says_so_and_still_copies() {
 }
 
 #[test]
-fn a_stub_library_is_a_quiet_error() {
-    let names = [
-        "cuInit",
-        "cuGetErrorName",
-        "cuMemAddressReserve",
-        "cuUserObjectCreate",
-        "cuStreamGetCaptureInfo_v2",
-    ];
-    with_fake_driver(
-        &names.map(|name| format!("int {name}() {{ return 34; }}")).concat(),
-        "a toolkit's stub",
-    );
+fn a_stub_without_a_driver_is_a_quiet_error() {
+    let folder = tempfile::tempdir().unwrap();
+    // It also hides the driver, on a machine that has one.
+    let build = |child: &mut Command| {
+        provide_stub(child, folder.path());
+        provide(child, folder.path(), "libcuda.so.1", &driver_that_returns(34), &[]);
+    };
+    in_child(build, || expect_unavailable("a toolkit's stub"));
 }
 
 #[test]
