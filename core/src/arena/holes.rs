@@ -6,25 +6,22 @@ use alloc::vec::Vec;
 use core::iter::successors;
 
 use super::Want;
-use super::lists::{FreeLists, Reach, TIERS, Tier};
+use super::lists::{FreeLists, Reach, TIERS, Tag};
 use crate::base::addr::{Span, round_up};
-use crate::heap::ChunkId;
-
-/// Free bytes, with the first chunk of their run.
-pub(super) type Hole = (Span, (ChunkId, Tier));
+use crate::heap::{ChunkId, Heap};
+use crate::vm::Hole;
 
 /// The vectors are kept, so that reusing a view allocates nothing on the host.
 #[derive(Default)]
 pub(super) struct Holes {
     /// In address order. Each starts at the request's alignment.
-    runs: Vec<Hole>,
+    pub runs: Vec<Hole>,
     /// Parts of runs that are to be joined.
-    pieces: Vec<Hole>,
+    pub pieces: Vec<Hole>,
 }
 
 /// The first chunk of the run that leads up to `id`, or else `id`.
-pub(super) fn run_start(lists: &FreeLists, reach: Reach, id: ChunkId) -> ChunkId {
-    let heap = lists.heap();
+pub(super) fn run_start(heap: &Heap<Tag>, reach: Reach, id: ChunkId) -> ChunkId {
     let before = |&id: &ChunkId| Some(heap[id].prev).filter(|&prev| reach.has(heap, prev));
     successors(Some(id), before).last().unwrap_or(id)
 }
@@ -32,55 +29,42 @@ pub(super) fn run_start(lists: &FreeLists, reach: Reach, id: ChunkId) -> ChunkId
 impl Holes {
     /// Lists the runs around the `depth` largest chunks of each list that have at least `least` bytes.
     pub fn find(&mut self, lists: &FreeLists, want: &Want, least: u64, depth: usize) {
-        let (heap, chunks) = (lists.heap(), &mut self.pieces);
+        let (heap, chunks) = (&lists.heap, &mut self.pieces);
         chunks.clear();
         for tier in TIERS {
-            for list in lists.reach(want.lane, tier).lists() {
+            for list in lists.reach(want.lane, tier).0 {
                 let large =
                     heap.largest_first(list).take(depth).take_while(|&c| heap[c].size >= least);
-                chunks.extend(large.map(|id| (heap[id].span(), (id, tier))));
+                chunks.extend(large.map(|first| Hole { span: heap[first].span(), first, tier }));
             }
         }
-        chunks.sort_unstable_by_key(|(span, _)| span.start);
+        chunks.sort_unstable_by_key(|chunk| chunk.span.start);
         self.runs.clear();
         let mut end = 0;
-        for &(span, (id, tier)) in &*chunks {
+        for &Hole { span, first: id, tier } in &*chunks {
             if span.start >= end {
                 let reach = lists.reach(want.lane, tier);
                 let after = |&id: &ChunkId| Some(heap[id].next).filter(|&n| reach.has(heap, n));
                 end = heap[successors(Some(id), after).last().unwrap_or(id)].span().end;
-                let first = run_start(lists, reach, id);
+                let first = run_start(heap, reach, id);
                 let span = Span { start: round_up(heap[first].addr, want.align), end };
-                self.runs.extend((span.len() > 0).then_some((span, (first, tier))));
+                self.runs.extend((span.len() > 0).then_some(Hole { span, first, tier }));
             }
         }
     }
 
-    pub fn runs(&self) -> &[Hole] {
-        &self.runs
-    }
-
-    pub fn pieces(&self) -> &[Hole] {
-        &self.pieces
-    }
-
-    /// The runs, and the list for the pieces that are chosen from them.
-    pub fn for_joining(&mut self) -> (&[Hole], &mut Vec<Hole>) {
-        (&self.runs, &mut self.pieces)
-    }
-
     /// Takes from the smallest run that fits.
     pub fn take_fit(&self, lists: &mut FreeLists, size: u64) -> Option<ChunkId> {
-        let fits = self.runs.iter().filter(|(span, _)| span.len() >= size);
-        let &(span, (first, tier)) = fits.min_by_key(|(span, _)| span.len())?;
-        Some(lists.take(first, Span::at(span.start, size), tier))
+        let fits = self.runs.iter().filter(|run| run.span.len() >= size);
+        let run = fits.min_by_key(|run| run.span.len())?;
+        Some(lists.take(run.part(run.span.start, size)))
     }
 
     /// Takes the pieces and chains them. Returns the first.
     pub fn take_pieces(&self, lists: &mut FreeLists) -> ChunkId {
-        self.pieces.iter().rev().fold(ChunkId::NONE, |next, &(span, (first, tier))| {
-            let id = lists.take(first, span, tier);
-            lists.heap_mut().tag_mut(id).piece = next;
+        self.pieces.iter().rev().fold(ChunkId::NONE, |next, &piece| {
+            let id = lists.take(piece);
+            lists.heap.tag_mut(id).piece = next;
             id
         })
     }

@@ -5,20 +5,14 @@
 
 use alloc::vec::Vec;
 
+use super::Want;
 use crate::base::addr::{QUANTUM, Span, round_up};
 use crate::heap::{ChunkId, Heap, ListId, ensure};
 use crate::order::lanes::{CLEAN, LaneId, Lanes, VACANT};
+use crate::vm::{Hole, Tier};
 
 /// Stands for every list that is not open. It stays empty.
 const CLOSED: ListId = ListId(0);
-
-/// Small blocks have addresses and pages of their own, so that they pin no large page.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Tier {
-    #[default]
-    Large,
-    Small,
-}
 
 pub(super) const TIERS: [Tier; 2] = [Tier::Large, Tier::Small];
 
@@ -47,21 +41,18 @@ pub(crate) struct Tag {
 
 /// The lists that one request may take from.
 #[derive(Clone, Copy)]
-pub(super) struct Reach([ListId; 2]);
+pub(super) struct Reach(pub [ListId; 2]);
 
 impl Reach {
-    pub fn lists(self) -> [ListId; 2] {
-        self.0
-    }
-
     pub fn has(self, heap: &Heap<Tag>, id: ChunkId) -> bool {
         self.0.contains(&heap[id].list)
     }
 }
 
-pub(crate) struct FreeLists {
-    heap: Heap<Tag>,
-    lanes: Lanes,
+pub(super) struct FreeLists {
+    /// Others change only its taken chunks.
+    pub heap: Heap<Tag>,
+    pub lanes: Lanes,
     spare: Vec<ListId>,
 }
 
@@ -74,27 +65,6 @@ impl Default for FreeLists {
 }
 
 impl FreeLists {
-    #[inline(always)]
-    pub fn heap(&self) -> &Heap<Tag> {
-        &self.heap
-    }
-
-    /// For taken chunks only.
-    #[inline(always)]
-    pub fn heap_mut(&mut self) -> &mut Heap<Tag> {
-        &mut self.heap
-    }
-
-    #[inline(always)]
-    pub fn lanes(&self) -> &Lanes {
-        &self.lanes
-    }
-
-    #[inline(always)]
-    pub fn lanes_mut(&mut self) -> &mut Lanes {
-        &mut self.lanes
-    }
-
     #[inline(always)]
     pub fn list(&self, lane: LaneId, tier: Tier) -> ListId {
         self.lanes[lane].lists[tier as usize]
@@ -167,8 +137,9 @@ impl FreeLists {
     }
 
     /// Like `take_best_fit`, for any alignment.
-    pub fn take_aligned(&mut self, reach: Reach, size: u64, align: u64) -> Option<ChunkId> {
-        let heap = &self.heap;
+    pub fn take_aligned(&mut self, want: &Want, tier: Tier) -> Option<ChunkId> {
+        let Want { size, align, lane, .. } = *want;
+        let (heap, reach) = (&self.heap, self.reach(lane, tier));
         let best = |size| {
             let fits = reach.0.into_iter().filter_map(|list| heap.best_fit(list, size));
             fits.min_by_key(|&id| (heap[id].size, heap[id].addr))
@@ -179,9 +150,8 @@ impl FreeLists {
         Some(self.take_from_run(fit, reach, size, align))
     }
 
-    /// Takes `span`, which lies in free chunks of `tier` at or after `from`.
-    pub fn take(&mut self, from: ChunkId, span: Span, tier: Tier) -> ChunkId {
-        let id = self.heap.take(from, span);
+    pub fn take(&mut self, Hole { span, first, tier }: Hole) -> ChunkId {
+        let id = self.heap.take(first, span);
         *self.heap.tag_mut(id) = Tag { tier, ..Tag::default() };
         id
     }

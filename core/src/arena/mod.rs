@@ -26,12 +26,11 @@ mod stitch;
 mod supply;
 
 use alloc::sync::Arc;
-use alloc::vec::Vec;
 use core::iter::successors;
 
 pub use kind::AllocatorKind;
 use lists::FreeLists;
-pub(crate) use lists::{Owner, Tag, Tier};
+pub(crate) use lists::{Owner, Tag};
 pub(crate) use paged::Paged;
 pub(crate) use regions::{Direct, Regions, SizeClasses};
 pub use slack::Slack;
@@ -41,19 +40,19 @@ use crate::base::addr::Span;
 use crate::heap::{Chunk, ChunkId, Heap, ensure};
 use crate::order::lanes::{LaneId, Lanes, VACANT};
 use crate::order::timeline::Timeline;
-use crate::vm::PageTable;
+use crate::vm::{Hole, PageTable, Tier};
 
 /// Always true: every byte of the table's pages is either free in one lane, or taken for one claim.
 #[derive(Default)]
 pub(crate) struct Arena {
     lists: FreeLists,
-    table: PageTable,
+    /// Pages come and go only by the methods in `supply`.
+    pub table: PageTable,
     /// Requests up to this size look in the small tier first. If it `is_segregated`, they look nowhere
     /// else before they count as a miss.
     small_max: u64,
     is_segregated: bool,
     small_bytes: u64,
-    small_ranges: Vec<Span>,
     /// What the size of new pages follows.
     largest_request: u64,
     peak_before_trim: u64,
@@ -65,28 +64,34 @@ pub(crate) struct Arena {
 impl Arena {
     #[inline(always)]
     pub fn heap(&self) -> &Heap<Tag> {
-        self.lists.heap()
+        &self.lists.heap
     }
 
     /// For registering claims as blocks.
     #[inline(always)]
     pub fn heap_mut(&mut self) -> &mut Heap<Tag> {
-        self.lists.heap_mut()
+        &mut self.lists.heap
     }
 
     #[inline(always)]
     pub fn lanes(&self) -> &Lanes {
-        self.lists.lanes()
+        &self.lists.lanes
     }
 
     pub fn lanes_mut(&mut self) -> &mut Lanes {
-        self.lists.lanes_mut()
+        &mut self.lists.lanes
     }
 
     /// A lane's free chunks, without the addresses that have no page.
     pub fn free_memory(&self, lane: LaneId) -> impl Iterator<Item = Span> {
         let chunks = self.lists.chunks(lane, 0).map(|(id, _)| self.heap()[id].span());
         chunks.filter(move |span| lane != VACANT || self.table.pages().holds(span.start))
+    }
+
+    /// The same in bytes, over all the lanes that are `chosen`.
+    pub fn free_bytes(&self, chosen: impl Fn(LaneId) -> bool) -> u64 {
+        let lanes = self.lanes().all().filter(|&(lane, _)| chosen(lane));
+        lanes.flat_map(|(lane, _)| self.free_memory(lane)).map(Span::len).sum()
     }
 
     pub fn largest_free(&self, lane: LaneId) -> u64 {
@@ -122,10 +127,8 @@ impl Arena {
         size: u64,
         most: u64,
     ) -> Option<(ChunkId, Tag)> {
-        Some((
-            self.lists.take_best_fit(lane, tier, size, most)?,
-            Tag { lane, tier, ..Tag::default() },
-        ))
+        let id = self.lists.take_best_fit(lane, tier, size, most)?;
+        Some((id, Tag { lane, tier, ..Tag::default() }))
     }
 
     /// The same with headroom, in whichever tier is open to the request.
@@ -153,10 +156,10 @@ impl Arena {
     /// Frees a claim into `lane`, behind that lane's `ticket`.
     pub fn free_into(&mut self, id: ChunkId, lane: LaneId, ticket: u64) {
         let Chunk { addr, tag, .. } = self.heap()[id];
-        self.lists.lanes_mut()[tag.lane].unpin();
+        self.lists.lanes[tag.lane].unpin();
         self.free_pieces(tag.piece.get().unwrap_or(id), lane, ticket);
         if tag.piece != ChunkId::NONE {
-            self.table.leave_view(addr);
+            self.table.views.leave(addr);
             self.heap_mut().remove_span(id);
         }
     }
@@ -192,7 +195,7 @@ impl Arena {
 
     fn claim(&mut self, id: ChunkId, tag: Tag) -> ChunkId {
         *self.heap_mut().tag_mut(id) = tag;
-        self.lists.lanes_mut()[tag.lane].pin();
+        self.lists.lanes[tag.lane].pin();
         id
     }
 
@@ -201,7 +204,8 @@ impl Arena {
         self.claim(id, Tag { lane: want.lane, ..self.heap()[id].tag })
     }
 
-    fn claim_in_view(&mut self, addr: u64, piece: ChunkId, want: &Want) -> ChunkId {
+    /// Claims a block at `addr` in a view, whose home chunks start with `piece`.
+    pub fn claim_in_view(&mut self, addr: u64, piece: ChunkId, want: &Want) -> ChunkId {
         let id = self.heap_mut().add_span(Span::at(addr, want.size));
         self.claim(id, Tag { lane: want.lane, piece, ..Tag::default() })
     }
@@ -222,8 +226,7 @@ impl Arena {
     }
 
     fn take_aligned(&mut self, want: &Want, tier: Tier) -> Option<ChunkId> {
-        let id =
-            self.lists.take_aligned(self.lists.reach(want.lane, tier), want.size, want.align)?;
+        let id = self.lists.take_aligned(want, tier)?;
         Some(self.claim(id, Tag { lane: want.lane, tier, ..Tag::default() }))
     }
 
@@ -235,14 +238,14 @@ impl Arena {
     /// For a pool that cannot grow: hands the small tier a free page of the large one, and takes from it.
     fn take_in_new_small_page(&mut self, want: &Want) -> Option<ChunkId> {
         let pages = self.table.pages();
-        let first_page = |&(span, (first, tier)): &holes::Hole| {
-            let page = pages.within(pages.inner(span)).next()?.home;
-            (tier == Tier::Large && page.start.is_multiple_of(want.align)).then_some((page, first))
+        let first_page = |run: &Hole| {
+            let span = pages.within(pages.inner(run.span)).next()?.home;
+            let fits = run.tier == Tier::Large && span.start.is_multiple_of(want.align);
+            fits.then_some(Hole { span, tier: Tier::Small, ..*run })
         };
-        let runs = self.holes.runs().iter();
-        let (page, first) = runs.filter_map(first_page).min_by_key(|(page, _)| page.len())?;
-        let id = self.lists.take(first, page, Tier::Small);
-        self.small_bytes += page.len();
+        let page = self.holes.runs.iter().filter_map(first_page).min_by_key(|p| p.span.len())?;
+        let id = self.lists.take(page);
+        self.small_bytes += page.span.len();
         self.claim_for(id, want);
         self.shrink(id, want.size);
         Some(id)
@@ -250,8 +253,7 @@ impl Arena {
 
     /// Takes from a view of listed holes.
     fn reuse_view(&mut self, want: &Want) -> Option<ChunkId> {
-        let (holes, pieces) = self.holes.for_joining();
-        let addr = self.table.reuse_view(holes, want.size, pieces)?;
+        let addr = self.table.views.reuse(&self.holes.runs, want.size, &mut self.holes.pieces)?;
         let piece = self.holes.take_pieces(&mut self.lists);
         Some(self.claim_in_view(addr, piece, want))
     }
@@ -260,9 +262,8 @@ impl Arena {
     /// very size from `lane`, or carves one if that is the vacant lane.
     fn take_whole(&mut self, want: &Want, lane: LaneId) -> Option<ChunkId> {
         let fit = self.heap().best_fit(self.lists.list(lane, Tier::Large), want.size);
-        let span = self
-            .lists
-            .remove(fit.filter(|&id| lane == VACANT || self.heap()[id].size == want.size)?);
+        let fit = fit.filter(|&id| lane == VACANT || self.heap()[id].size == want.size)?;
+        let span = self.lists.remove(fit);
         if span.len() > want.size {
             let rest = self.lists.add(Span { start: span.start + want.size, ..span }, Tier::Large);
             self.lists.give(rest, VACANT, 0);
@@ -274,24 +275,22 @@ impl Arena {
     /// Checks the books. `claims` are all that there are if `is_all`, and otherwise some.
     pub fn audit(&self, claims: &[ChunkId], is_all: bool) -> Result<(), &'static str> {
         self.lists.audit()?;
-        let (heap, table) = (self.heap(), &self.table);
+        let (heap, views) = (self.heap(), &self.table.views);
         let (mut bytes, mut in_views) = (0, 0);
         for claim in claims.iter().map(|&id| &heap[id]) {
             let pieces = successors(claim.tag.piece.get(), |&id| heap[id].tag.piece.get());
             let size = pieces.clone().map(|id| heap[id].size).reduce(|a, b| a + b);
             let mut at = claim.span().end - size.unwrap_or(claim.size);
             for home in pieces.map(|id| heap[id].span()) {
-                let ends = [at, at + home.len() - 1].map(|addr| table.home_of(addr));
+                let ends = [at, at + home.len() - 1].map(|addr| views.home_of(addr));
                 ensure(ends == [home.start, home.end - 1], "a view maps its pieces")?;
                 at += home.len();
             }
             bytes += size.unwrap_or(claim.size);
-            in_views += usize::from(table.home_of(claim.addr) != claim.addr);
+            in_views += usize::from(views.home_of(claim.addr) != claim.addr);
         }
-        ensure(!is_all || in_views == table.blocks_in_views(), "views count their blocks")?;
-        let free = self.lanes().all().flat_map(|(lane, _)| self.free_memory(lane));
-        let free: u64 = free.map(Span::len).sum();
-        let held = table.pages().bytes();
+        ensure(!is_all || in_views == views.blocks(), "views count their blocks")?;
+        let (held, free) = (self.table.pages().bytes(), self.free_bytes(|_| true));
         ensure(held == bytes + free || (!is_all && held > bytes + free), "every byte has one place")
     }
 }

@@ -1,14 +1,15 @@
 //! Best fit on virtual memory: one growing range for each tier, whose free pages move.
 
+use alloc::vec::Vec;
+
 use super::holes::run_start;
-use super::lists::Tier;
 use super::page_size::Growth;
 use super::stitch::choose_pieces;
 use super::{Arena, Plan, Room, Slack, Source, Step, Want};
-use crate::base::addr::{MAX_CAPACITY, Span, round_down, round_up};
+use crate::base::addr::{Span, round_down, round_up};
 use crate::heap::ChunkId;
 use crate::order::lanes::{CLEAN, VACANT};
-use crate::vm::Page;
+use crate::vm::{Hole, Page, Tier};
 
 /// How many of each list's largest chunks a miss looks at. It looks at more only if it cannot grow.
 const DEPTHS: [usize; 2] = [64, 2048];
@@ -23,9 +24,9 @@ const SMALL_SHARE: u64 = 128;
 const RANGE_FACTOR: u64 = 4;
 
 pub(crate) struct Paged {
-    granule: u64,
-    slack: Slack,
-    page_size: Option<u64>,
+    pub granule: u64,
+    pub slack: Slack,
+    pub page_size: Option<u64>,
 }
 
 /// Where new pages would go, and how many bytes of them a block there would need.
@@ -38,16 +39,12 @@ struct Site {
 }
 
 impl Paged {
-    pub fn new(granule: u64, slack: Slack, page_size: Option<u64>) -> Self {
-        Self { granule, slack, page_size: page_size.map(|size| size.min(MAX_CAPACITY)) }
-    }
-
     /// The site at which the least growth makes room. The candidates are the ends of the listed holes,
     /// and the smallest vacancy that is enough by itself.
     fn best_site(&self, arena: &Arena, want: &Want, tier: Tier) -> Site {
-        let (lists, heap) = (&arena.lists, arena.lists.heap());
+        let (lists, heap) = (&arena.lists, arena.heap());
         let (vacant, reach) = (lists.list(VACANT, tier), lists.reach(want.lane, tier));
-        let ends = arena.holes.runs().iter().filter_map(|&(_, (mut id, _))| {
+        let ends = arena.holes.runs.iter().filter_map(|&Hole { first: mut id, .. }| {
             while reach.has(heap, id) {
                 id = heap[id].next;
             }
@@ -56,16 +53,13 @@ impl Paged {
         let alone =
             heap.best_fit(vacant, want.size).into_iter().chain(heap.largest_first(vacant).next());
         let sites = ends.chain(alone).filter_map(|id| {
-            let start = round_up(heap[run_start(lists, reach, id)].addr, want.align);
+            let start = round_up(heap[run_start(heap, reach, id)].addr, want.align);
             let missing = (start + want.size).saturating_sub(heap[id].addr).max(1);
             let missing = round_up(missing, self.granule);
             (missing <= heap[id].size).then_some(Site { tier, vacancy: Some(id), missing })
         });
-        sites.min_by_key(|site| site.missing).unwrap_or_else(|| {
-            let missing =
-                round_up(want.size + want.align.saturating_sub(self.granule), self.granule);
-            Site { tier, vacancy: None, missing }
-        })
+        let missing = round_up(want.size + want.align.saturating_sub(self.granule), self.granule);
+        sites.min_by_key(|site| site.missing).unwrap_or(Site { tier, vacancy: None, missing })
     }
 
     /// Plans to add at least `least` bytes. What the slack has `spare` may be taken ahead of need.
@@ -94,29 +88,22 @@ impl Paged {
             let (ahead, page_size) = chosen.unwrap_or_else(|| growth.sizes(room));
             let ahead = if room.was_refused { 0 } else { ahead.min(room.left()) };
             let size = round_down(ahead, self.granule).max(least);
-            let vacancy = arena.lists.heap()[id].span();
+            let vacancy = arena.heap()[id].span();
             let span = Span::at(vacancy.start, size).intersect(vacancy);
-            let chunk = arena.lists.take(id, span, tier);
+            let chunk = arena.lists.take(Hole { span, first: id, tier });
             Step::Pages { chunk, span, page_size: round_up(page_size.max(1), self.granule) }
         })
-    }
-
-    /// Lists pieces for a new view. Returns what they lack, and the calls that the view would take.
-    fn choose_move(&self, arena: &mut Arena, want: &Want) -> (u64, u64) {
-        let (holes, pieces) = arena.holes.for_joining();
-        let missing = choose_pieces(arena.table.pages(), holes, want.size, pieces);
-        (round_up(missing, self.granule), pages_of_pieces(arena).count() as u64 + 1)
     }
 }
 
 fn pages_of_pieces(arena: &Arena) -> impl Iterator<Item = Page> {
     let pages = arena.table.pages();
-    arena.holes.pieces().iter().flat_map(|&(span, _)| pages.within(pages.outer(span)))
+    arena.holes.pieces.iter().flat_map(|piece| pages.within(pages.outer(piece.span)))
 }
 
 fn begin_view(arena: &mut Arena) -> Step {
-    let pages: alloc::vec::Vec<Page> = pages_of_pieces(arena).collect();
-    let offset = arena.holes.pieces()[0].0.start - pages[0].home.start;
+    let pages: Vec<Page> = pages_of_pieces(arena).collect();
+    let offset = arena.holes.pieces[0].span.start - pages[0].home.start;
     arena.moves.spend(pages.len() as u64 + 1);
     Step::View { piece: arena.holes.take_pieces(&mut arena.lists), offset, pages }
 }
@@ -165,8 +152,9 @@ impl Source for Paged {
                     return Plan::Claimed(id);
                 }
                 // If the free pages are too few, growth adds the rest, and the next step joins them all.
-                let (missing, calls) = self.choose_move(arena, want);
-                let missing = missing.min(site.missing);
+                let missing = choose_pieces(arena.table.pages(), &mut arena.holes, want.size);
+                let missing = round_up(missing, self.granule).min(site.missing);
+                let calls = pages_of_pieces(arena).count() as u64 + 1;
                 if is_forced || arena.moves.allows(calls, site.missing - missing, peak) {
                     if missing == 0 {
                         return room.step(0, || begin_view(arena));
@@ -182,8 +170,7 @@ impl Source for Paged {
     }
 
     fn release_clean(&self, arena: &mut Arena) {
-        let clean: alloc::vec::Vec<_> = arena.lists.chunks(CLEAN, self.granule).collect();
-        for (id, tier) in clean {
+        for (id, tier) in arena.lists.chunks(CLEAN, self.granule).collect::<Vec<_>>() {
             arena.release_pages_in(id, tier);
         }
     }

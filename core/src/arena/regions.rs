@@ -6,32 +6,28 @@
 //! | `SizeClasses` | `region` | A free one of its very size, or carved from the rest of a region |
 //! | `Direct` | `cuda-malloc`, `cuda-malloc-async` | A region of its own |
 
-use super::lists::Tier;
 use super::source::Rounding;
 use super::{Arena, Plan, Retention, Room, Source, Step, Want};
 use crate::base::addr::{MAX_CAPACITY, QUANTUM, kib, mib, round_down, round_up};
 use crate::heap::ChunkId;
 use crate::order::lanes::{CLEAN, LaneId, VACANT};
+use crate::vm::Tier;
 
 /// Plans a region of at least `least` bytes, and of `usual` if there is room.
-fn add_region(room: &Room, granule: u64, (least, usual): (u64, u64), lane: LaneId) -> Plan {
+fn add_region(room: &Room, granule: u64, least: u64, usual: u64, lane: LaneId) -> Plan {
     let least = round_up(least, granule);
     let usual = if room.was_refused { 0 } else { round_down(usual.min(room.left()), granule) };
     room.step(least, || Step::Region { size: least.max(usual), lane })
 }
 
 pub(crate) struct Regions {
-    granule: u64,
+    pub granule: u64,
 }
 
 impl Regions {
     /// Small requests share a region of this size, unless the pool or its limit is small.
     const SHARED: u64 = mib(20);
     const DEPTH: usize = 64;
-
-    pub fn new(granule: u64) -> Self {
-        Self { granule }
-    }
 }
 
 impl Source for Regions {
@@ -46,10 +42,8 @@ impl Source for Regions {
             arena.take_run(want)
         });
         let usual = Self::SHARED.min(room.ceiling / 512).min(room.reserved / 4);
-        fit.map_or_else(
-            || add_region(room, self.granule, (least, usual), want.destination()),
-            Plan::Claimed,
-        )
+        let grow = || add_region(room, self.granule, least, usual, want.destination());
+        fit.map_or_else(grow, Plan::Claimed)
     }
 
     fn release_clean(&self, arena: &mut Arena) {
@@ -62,16 +56,12 @@ impl Source for Regions {
 }
 
 pub(crate) struct SizeClasses {
-    granule: u64,
+    pub granule: u64,
 }
 
 impl SizeClasses {
     /// What is taken from the driver at a time, unless the limit is small or the request larger.
     const REGION: u64 = mib(64);
-
-    pub fn new(granule: u64) -> Self {
-        Self { granule }
-    }
 
     /// The class that holds `size`, which is at least 256.
     fn class_of(size: u64) -> u64 {
@@ -91,10 +81,7 @@ impl Source for SizeClasses {
     fn plan(&self, arena: &mut Arena, want: &Want, room: &Room) -> Plan {
         let fit = self.take(arena, want).or_else(|| arena.take_whole(want, VACANT));
         let usual = Self::REGION.min(room.ceiling / 8);
-        fit.map_or_else(
-            || add_region(room, self.granule, (want.size, usual), VACANT),
-            Plan::Claimed,
-        )
+        fit.map_or_else(|| add_region(room, self.granule, want.size, usual, VACANT), Plan::Claimed)
     }
 
     fn rounding(&self, quantum: u64) -> Rounding {
@@ -104,18 +91,8 @@ impl Source for SizeClasses {
 
 pub(crate) struct Direct {
     /// What the driver needs a size to be a multiple of.
-    step: u64,
-    retention: Retention,
-}
-
-impl Direct {
-    pub fn plain(step: u64) -> Self {
-        Self { step, retention: Retention::UntilIdle }
-    }
-
-    pub fn stream_ordered() -> Self {
-        Self { step: QUANTUM, retention: Retention::None }
-    }
+    pub step: u64,
+    pub retention: Retention,
 }
 
 impl Source for Direct {

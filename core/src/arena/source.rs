@@ -3,14 +3,13 @@
 use alloc::vec::Vec;
 
 use super::Arena;
-use super::lists::Tier;
 use crate::base::addr::{QUANTUM, Span, round_up};
 use crate::heap::ChunkId;
 use crate::order::lanes::{CLEAN, LaneId};
-use crate::vm::Page;
+use crate::vm::{Page, Tier};
 
 /// What a request needs of an arena.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Want {
     /// Rounded as the source does.
     pub size: u64,

@@ -12,16 +12,13 @@
 use alloc::vec::Vec;
 use core::cmp::Reverse;
 
-use super::holes::Hole;
-use super::lists::Tier;
+use super::holes::Holes;
 use crate::base::addr::Span;
-use crate::heap::ChunkId;
-use crate::vm::Pages;
+use crate::vm::{Hole, Pages};
 
 /// A hole that reaches a page boundary.
 struct Candidate {
-    span: Span,
-    run: (ChunkId, Tier),
+    hole: Hole,
     /// Its whole pages; perhaps none.
     whole: Span,
 }
@@ -29,47 +26,35 @@ struct Candidate {
 impl Candidate {
     /// The most that it can give as the last piece.
     fn reach(&self) -> u64 {
-        self.span.end - self.whole.start
-    }
-
-    fn piece(&self, start: u64, len: u64) -> Hole {
-        (Span::at(start, len), self.run)
+        self.hole.span.end - self.whole.start
     }
 }
 
-/// Lists in `pieces` parts of `holes` that join up to `size` bytes. Returns how many bytes are
+/// Lists as pieces parts of the runs that join up to `size` bytes. Returns how many bytes are
 /// missing, so 0 on success.
-pub(super) fn choose_pieces(
-    pages: &Pages,
-    holes: &[Hole],
-    size: u64,
-    pieces: &mut Vec<Hole>,
-) -> u64 {
-    let mut rest: Vec<Candidate> = (holes.iter())
-        .map(|&(span, run)| Candidate { span, run, whole: pages.inner(span) })
-        .filter(|c| c.whole.start <= c.whole.end)
-        .collect();
+pub(super) fn choose_pieces(pages: &Pages, Holes { runs, pieces }: &mut Holes, size: u64) -> u64 {
+    let all = runs.iter().map(|&hole| Candidate { hole, whole: pages.inner(hole.span) });
+    let mut rest: Vec<Candidate> = all.filter(|c| c.whole.start <= c.whole.end).collect();
     pieces.clear();
     let mut missing = size;
 
     // The longest partial page at a hole's start can be used only by the first piece.
-    let head = |c: &Candidate| c.whole.start - c.span.start;
-    if let Some(i) = (0..rest.len()).filter(|&i| head(&rest[i]) > 0).max_by_key(|&i| head(&rest[i]))
-    {
-        let first = rest.swap_remove(i);
-        let len = missing.min(first.whole.end - first.span.start);
-        pieces.push(first.piece(first.span.start, len));
+    let head = |i: &usize| rest[*i].whole.start - rest[*i].hole.span.start;
+    if let Some(i) = (0..rest.len()).filter(|i| head(i) > 0).max_by_key(head) {
+        let Candidate { hole, whole } = rest.swap_remove(i);
+        let len = missing.min(whole.end - hole.span.start);
+        pieces.push(hole.part(hole.span.start, len));
         missing -= len;
         // No page may be in a view twice, or a later block in it could overlap itself.
-        let page = pages.outer(first.span).start;
+        let page = pages.outer(hole.span).start;
         for candidate in rest.iter_mut().filter(|c| c.whole.end == page) {
-            candidate.span.end = page;
+            candidate.hole.span.end = page;
         }
     }
 
     // Largest first, for few pieces; but the longest partial page at an end is kept for last.
-    rest.sort_unstable_by_key(|c| (Reverse(c.whole.len()), c.span.start));
-    if let Some(i) = (0..rest.len()).max_by_key(|&i| rest[i].span.end - rest[i].whole.end) {
+    rest.sort_unstable_by_key(|c| (Reverse(c.whole.len()), c.hole.span.start));
+    if let Some(i) = (0..rest.len()).max_by_key(|&i| rest[i].hole.span.end - rest[i].whole.end) {
         rest[i..].rotate_left(1);
     }
     let last_reach = rest.last().map_or(0, Candidate::reach);
@@ -86,7 +71,7 @@ pub(super) fn choose_pieces(
             None => (candidate, candidate.whole.len()),
         };
         if len > 0 {
-            pieces.push(source.piece(source.whole.start, len));
+            pieces.push(source.hole.part(source.whole.start, len));
             missing -= len;
         }
     }

@@ -2,26 +2,15 @@
 
 use alloc::vec::Vec;
 
-use super::lists::Tier;
 use super::{Arena, Want};
 use crate::base::addr::Span;
 use crate::heap::ChunkId;
 use crate::order::lanes::{CLEAN, LaneId, VACANT};
-use crate::vm::{Page, PageTable, Release};
+use crate::vm::{Hole, Page, Release, Tier};
 
 impl Arena {
-    pub fn table(&self) -> &PageTable {
-        &self.table
-    }
-
-    /// For views and the queue of releases. Pages come and go only by the methods below.
-    pub fn table_mut(&mut self) -> &mut PageTable {
-        &mut self.table
-    }
-
     pub fn add_range(&mut self, range: Span, tier: Tier) {
-        self.table.add_range(range);
-        self.small_ranges.extend((tier == Tier::Small).then_some(range));
+        self.table.add_range(range, tier);
         let id = self.lists.add(range, tier);
         self.lists.give(id, VACANT, 0);
     }
@@ -34,29 +23,20 @@ impl Arena {
         self.lists.give(chunk, want.destination(), 0);
     }
 
-    pub fn add_region(&mut self, region: Page, lane: LaneId) {
+    fn enter_region(&mut self, region: Page) -> ChunkId {
         self.table.add_page(region);
-        let id = self.lists.add(region.home, Tier::Large);
-        self.lists.give(id, lane, 0);
+        self.lists.add(region.home, Tier::Large)
+    }
+
+    pub fn add_region(&mut self, region: Page, lane: LaneId, ticket: u64) {
+        let id = self.enter_region(region);
+        self.lists.give(id, lane, ticket);
     }
 
     /// Returns the claim.
     pub fn add_block(&mut self, region: Page, want: &Want) -> ChunkId {
-        self.table.add_page(region);
-        let id = self.lists.add(region.home, Tier::Large);
+        let id = self.enter_region(region);
         self.claim_for(id, want)
-    }
-
-    /// Returns the claim for the block that starts `offset` into the view.
-    pub fn add_view(
-        &mut self,
-        range: Span,
-        pages: &[Page],
-        (offset, piece): (u64, ChunkId),
-        want: &Want,
-    ) -> ChunkId {
-        self.table.add_view(range, pages);
-        self.claim_in_view(range.start + offset, piece, want)
     }
 
     /// Frees the pieces of a view that could not be mapped.
@@ -78,9 +58,7 @@ impl Arena {
     pub fn settle_withdrawal(&mut self, lane: LaneId, refused: Option<Page>) {
         self.lanes_mut()[lane].unpin();
         if let Some(region) = refused {
-            self.table.add_page(region);
-            let id = self.lists.add(region.home, Tier::Large);
-            self.lists.give(id, lane, self.lanes()[lane].ticket());
+            self.add_region(region, lane, self.lanes()[lane].ticket());
         }
     }
 
@@ -91,9 +69,8 @@ impl Arena {
             self.small_bytes -= if tier == Tier::Small { span.len() } else { 0 };
             self.table.release_pages(span);
             // The addresses of a page that changed tiers go back to their range's.
-            let is_small = self.small_ranges.iter().any(|range| range.contains(span.start));
-            let tier = if is_small { Tier::Small } else { Tier::Large };
-            self.table.enqueue([Release::Addresses(self.lists.take(id, span, tier))]);
+            let hole = Hole { span, first: id, tier: self.table.tier_at(span.start) };
+            self.table.enqueue([Release::Addresses(self.lists.take(hole))]);
         }
     }
 
@@ -104,8 +81,8 @@ impl Arena {
         let mut idle: Vec<(Span, ChunkId)> = idle.map(region_of).collect();
         idle.sort_unstable_by_key(|(region, _)| region.start);
         for chunks in idle.chunk_by(|a, b| a.0 == b.0) {
-            if chunks.iter().map(|&(_, id)| self.heap()[id].size).sum::<u64>() == chunks[0].0.len()
-            {
+            let bytes: u64 = chunks.iter().map(|&(_, id)| self.heap()[id].size).sum();
+            if bytes == chunks[0].0.len() {
                 chunks.iter().for_each(|&(_, id)| _ = self.lists.remove(id));
                 self.table.release_pages(chunks[0].0);
             }
@@ -114,14 +91,10 @@ impl Arena {
 
     /// Queues the release of the ranges that hold no page.
     pub fn release_empty_ranges(&mut self) {
-        let is_empty = |id: &ChunkId| {
-            self.heap()[*id].is_whole_span() && !self.table.pages().holds(self.heap()[*id].addr)
-        };
-        let empty = self.lists.chunks(VACANT, 0).map(|(id, _)| id).filter(is_empty);
-        for id in empty.collect::<Vec<_>>() {
-            let range = self.lists.remove(id);
-            self.small_ranges.retain(|other| *other != range);
-            self.table.release_range(range);
+        for (id, _) in self.lists.chunks(VACANT, 0).collect::<Vec<_>>() {
+            if self.heap()[id].is_whole_span() && !self.table.pages().holds(self.heap()[id].addr) {
+                self.table.release_range(self.lists.remove(id));
+            }
         }
     }
 

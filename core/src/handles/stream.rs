@@ -1,6 +1,6 @@
 //! A stream, and what can be allocated on it.
 
-use alloc::sync::{Arc, Weak};
+use alloc::sync::Arc;
 use core::any::Any;
 use core::fmt;
 use core::panic::Location;
@@ -14,7 +14,7 @@ use crate::base::report::Caller;
 use crate::device::DeviceStream;
 use crate::handles::buffer::{Access, Buffer};
 use crate::handles::shared::Shared;
-use crate::order::lanes::{LaneId, PrivateKey};
+use crate::order::lanes::{LaneId, Private};
 use crate::order::timeline::{Capture, Timeline};
 use crate::pool::Request;
 
@@ -119,7 +119,7 @@ impl Stream {
     pub(crate) fn allocate_private(
         &self,
         owner: Owner,
-        pool: (PrivateKey, &[Weak<()>]),
+        pool: Private<'_>,
         (bytes, align): (u64, u64),
         caller: Caller,
     ) -> Result<u64> {

@@ -32,6 +32,9 @@ pub(crate) enum PrivateKey {
     Capture(u64),
 }
 
+/// A private pool, and what keeps it alive.
+pub(crate) type Private<'a> = (PrivateKey, &'a [Weak<()>]);
+
 /// A stream's backend id, and a private pool if the lane is that stream's part of one.
 type Name = (u64, Option<PrivateKey>);
 
@@ -187,9 +190,13 @@ impl Lanes {
         id
     }
 
-    pub fn add_keepers(&mut self, id: LaneId, keepers: &[Weak<()>]) {
+    /// Opens and pins a stream's part of a private pool, which `keepers` now keep too.
+    pub fn pin_private(&mut self, timeline: &Arc<Timeline>, (key, keepers): Private<'_>) -> LaneId {
+        let id = self.open(timeline, Some(key));
         self[id].keepers.retain(|old| !keepers.iter().any(|new| new.ptr_eq(old)));
         self[id].keepers.extend_from_slice(keepers);
+        self[id].pin();
+        id
     }
 
     fn forget_name(&mut self, id: LaneId) {

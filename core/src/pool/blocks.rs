@@ -224,9 +224,8 @@ impl Blocks {
         let sizes = live().map(|id| self.size_for(heap[id].word()));
         ensure(sizes.sum::<u64>() == stats.in_use, "in_use is the live blocks")?;
         ensure(live().all(|id| heap[id].word() <= heap[id].size), "a block fits its claim")?;
-        let extras = live()
-            .filter(|id| heap[*id].tag.plain_owner.is_none() && self.extras.contains_key(id))
-            .count();
+        let special = live().filter(|&id| heap[id].tag.plain_owner.is_none());
+        let extras = special.filter(|id| self.extras.contains_key(id)).count();
         ensure(extras == self.extras.len(), "extras are of live blocks that are not plain")
     }
 }

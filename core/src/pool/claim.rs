@@ -32,6 +32,7 @@ pub(crate) struct Request<'a> {
 pub(crate) struct Claim<'a> {
     shard: &'a Lock<Shard>,
     chunk: ChunkId,
+    owner: Owner,
     /// Without an id or a site.
     pub facts: Allocation,
 }
@@ -48,7 +49,7 @@ impl Pool {
     /// Serves any request. Zero bytes give address 0.
     #[cold]
     pub fn allocate(&self, request: &Request<'_>) -> Result<u64> {
-        Ok(self.claim(request)?.map_or(0, |claim| self.admit(claim, request.owner, None)))
+        Ok(self.claim(request)?.map_or(0, |claim| self.admit(claim, None)))
     }
 
     /// `None` for zero bytes.
@@ -56,74 +57,57 @@ impl Pool {
         let (source, quantum) = (&self.config.source, self.config.quantum);
         let (align, rounding) =
             (check_alignment(request.align)?.max(quantum), source.rounding(quantum));
-        let Request { bytes: requested_size, lane, is_private, margins: (before, after), .. } =
-            *request;
+        let Request { bytes: requested_size, owner, lane, is_private, .. } = *request;
+        let (before, after) = request.margins;
         if requested_size == 0 {
             return Ok(None);
         }
         // A source that does not split cannot align either, but its blocks often are aligned as they come.
-        let (mut spare, asked) =
-            (0, if source.splits() && align > quantum { align } else { QUANTUM });
-        loop {
+        let asked = if source.splits() && align > quantum { align } else { QUANTUM };
+        let (mut spare, has_margins) = (0, before + after > 0);
+        let (shard, chunk, address) = loop {
             let bytes = requested_size.saturating_add(before + after + spare);
-            let want = Want {
-                size: rounding.apply(bytes),
-                bytes,
-                align: asked,
-                lane,
-                is_private,
-                has_margins: before + after > 0,
-            };
+            let size = rounding.apply(bytes);
+            let want = Want { size, bytes, align: asked, lane, is_private, has_margins };
             let (shard, chunk) = self.observe(self.serve(request, want))?;
-            let (chunk, address) = shard.with(|Shard { arena, .. }| {
+            let aligned = shard.with(|Shard { arena, .. }| {
                 let base = arena.heap()[chunk].addr;
-                let address =
-                    Some(round_up(base + before, align)).filter(|at| at - base <= before + spare);
-                (arena.offset(chunk, address.unwrap_or(base)), address)
+                let at = round_up(base + before, align);
+                (at - base <= before + spare).then(|| (shard, arena.offset(chunk, at), at))
             });
-            let (allocated_size, stream) = (rounding.apply(requested_size), request.timeline.id);
-            let facts = Allocation {
-                id: 0,
-                address: address.unwrap_or(0),
-                requested_size,
-                allocated_size,
-                stream,
-                site: None,
-            };
-            let claim = Claim { shard, chunk, facts };
-            if address.is_some() {
-                return Ok(Some(claim));
+            match aligned {
+                Some(aligned) => break aligned,
+                None => self.unclaim(shard, chunk),
             }
-            self.cancel(claim);
             spare = align - QUANTUM;
-        }
+        };
+        let (allocated_size, stream) = (rounding.apply(requested_size), request.timeline.id);
+        let facts =
+            Allocation { id: 0, address, requested_size, allocated_size, stream, site: None };
+        Ok(Some(Claim { shard, chunk, owner, facts }))
     }
 
     /// Returns the block's address.
-    pub fn admit(
-        &self,
-        Claim { shard, chunk, facts }: Claim<'_>,
-        owner: Owner,
-        note: Option<Note>,
-    ) -> u64 {
+    pub fn admit(&self, claim: Claim<'_>, note: Option<Note>) -> u64 {
+        let Claim { shard, chunk, owner, facts } = claim;
         let (note, splits) = (note.map(Arc::new), self.config.source.splits());
-        shard.with(|shard| {
-            let Tag { piece, .. } = shard.arena.heap()[chunk].tag;
-            let is_plain = splits && piece == ChunkId::NONE && note.is_none();
+        shard.with(|Shard { arena, blocks, .. }| {
+            let tag = arena.heap()[chunk].tag;
+            let is_plain = splits && tag.piece == ChunkId::NONE && note.is_none();
             if note.is_some() {
-                shard.blocks.extra_mut(&mut shard.arena, chunk).note = note;
+                blocks.extra_mut(arena, chunk).note = note;
             }
-            let tag = Tag {
-                owner,
-                plain_owner: is_plain.then_some(owner),
-                ..shard.arena.heap()[chunk].tag
-            };
+            let tag = Tag { owner, plain_owner: is_plain.then_some(owner), ..tag };
             let sizes = (facts.requested_size, facts.allocated_size);
-            shard.blocks.admit(&mut shard.arena, (chunk, tag), sizes, &self.id_ranges)
+            blocks.admit(arena, (chunk, tag), sizes, &self.id_ranges)
         })
     }
 
-    pub fn cancel(&self, Claim { shard, chunk, .. }: Claim<'_>) {
+    pub fn cancel(&self, claim: Claim<'_>) {
+        self.unclaim(claim.shard, claim.chunk);
+    }
+
+    fn unclaim(&self, shard: &Lock<Shard>, chunk: ChunkId) {
         self.finish_free(shard, shard.with(|shard| shard.free_behind(chunk, 0, Users::default())));
     }
 

@@ -3,9 +3,9 @@
 use alloc::boxed::Box;
 use alloc::format;
 
-use crate::arena::{AllocatorKind, Direct, Paged, Regions, SizeClasses, Slack, Source};
+use crate::arena::{AllocatorKind, Direct, Paged, Regions, Retention, SizeClasses, Slack, Source};
 use crate::base::addr::{ByteSize, MAX_CAPACITY, MAX_QUANTUM, QUANTUM, round_down};
-use crate::base::error::{Error, OutOfMemory, Remedies, Result};
+use crate::base::error::{Error, OutOfMemory, Result};
 use crate::device::{DeviceInfo, DeviceMemory};
 
 type SpillHook = Box<dyn Fn(&OutOfMemory) -> bool + Send + Sync>;
@@ -111,33 +111,16 @@ impl Config {
             && choices.virtual_memory != Some(false)
             && device.virtual_memory().is_some();
         let (quantum, slack) = (quantum.max(QUANTUM), choices.slack.unwrap_or_default());
+        let page_size = choices.page_size.map(|size| size.min(MAX_CAPACITY));
+        let direct = |step, retention| Box::new(Direct { step, retention });
         let source: Box<dyn Source> = match choices.kind {
-            _ if paged => Box::new(Paged::new(granule, slack, choices.page_size)),
-            AllocatorKind::BestFit => Box::new(Regions::new(granule)),
-            AllocatorKind::Region => Box::new(SizeClasses::new(granule)),
-            AllocatorKind::CudaMalloc => Box::new(Direct::plain(step)),
-            AllocatorKind::CudaMallocAsync => Box::new(Direct::stream_ordered()),
+            _ if paged => Box::new(Paged { granule, slack, page_size }),
+            AllocatorKind::BestFit => Box::new(Regions { granule }),
+            AllocatorKind::Region => Box::new(SizeClasses { granule }),
+            AllocatorKind::CudaMalloc => direct(step, Retention::UntilIdle),
+            AllocatorKind::CudaMallocAsync => direct(QUANTUM, Retention::None),
         };
         Ok(Self { choices, info, quantum, paged, source })
-    }
-
-    /// What the user could still change after a failure. `limit` is the ceiling in force.
-    pub fn remedies(
-        &self,
-        device: &dyn DeviceMemory,
-        oom: &OutOfMemory,
-        (limit, largest_page): (u64, u64),
-    ) -> Remedies {
-        let is_best_fit = self.kind() == AllocatorKind::BestFit;
-        let capacity = round_down(self.info.capacity.min(MAX_CAPACITY), self.granule());
-        // A lower ceiling means that the device refused, unless it was the driver's pool at its limit.
-        let is_at_limit = oom.ceiling >= limit || self.kind() == AllocatorKind::CudaMallocAsync;
-        Remedies {
-            best_fit: !is_best_fit,
-            virtual_memory: is_best_fit && !self.paged && device.virtual_memory().is_some(),
-            smaller_pages: self.paged && largest_page > self.granule(),
-            higher_limit: is_at_limit && limit < capacity && oom.requested <= capacity,
-        }
     }
 
     pub fn kind(&self) -> AllocatorKind {

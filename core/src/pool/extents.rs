@@ -32,26 +32,23 @@ pub enum ExtentState {
 impl Pool {
     pub fn extents(&self) -> Vec<Extent> {
         let mut extents = Vec::new();
-        let mut list = |Shard { arena, deferred, .. }: &mut Shard| {
+        self.shards.each(|Shard { arena, deferred, .. }| {
             let (heap, lanes) = (arena.heap(), arena.lanes());
-            let extent = |span: Span, lane: LaneId, state| {
+            let mut list = |span: Span, lane: LaneId, state| {
                 let private_pool = match lanes[lane].private_key() {
                     Some(PrivateKey::Named(id)) => Some(id),
                     _ => None,
                 };
-                Extent { address: span.start, size: span.len(), state, private_pool }
+                extents.push(Extent { address: span.start, size: span.len(), state, private_pool });
             };
             let live = heap.registered().map(|id| (id, ExtentState::Live));
-            let taken = live.chain(deferred.claims().map(|id| (id, ExtentState::Pending)));
-            extents
-                .extend(taken.map(|(id, state)| extent(heap[id].span(), heap[id].tag.lane, state)));
-            for (lane, _) in lanes.all() {
-                extents.extend(
-                    arena.free_memory(lane).map(|span| extent(span, lane, ExtentState::Free)),
-                );
+            for (id, state) in live.chain(deferred.claims().map(|id| (id, ExtentState::Pending))) {
+                list(heap[id].span(), heap[id].tag.lane, state);
             }
-        };
-        self.shards.all().for_each(|shard| shard.with(&mut list));
+            for (lane, _) in lanes.all() {
+                arena.free_memory(lane).for_each(|span| list(span, lane, ExtentState::Free));
+            }
+        });
         extents.sort_unstable_by_key(|extent| extent.address);
         extents
     }

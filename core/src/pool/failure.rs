@@ -1,59 +1,49 @@
-//! The figures of a request that nothing could serve.
+//! The figures of a request that nothing could serve, and what the user could still change.
 
+use super::Shard;
 use super::place::Attempt;
-use super::{Pool, Shard};
-use crate::base::error::{OutOfMemory, OutOfMemoryKind};
+use crate::arena::AllocatorKind;
+use crate::base::addr::{MAX_CAPACITY, round_down};
+use crate::base::error::{OutOfMemory, OutOfMemoryKind, Remedies};
 use crate::order::lanes::{CLEAN, VACANT};
 
-impl Pool {
-    /// `requested` bytes needed `size`. `limit` is the ceiling that was in force before any refusal.
-    pub(super) fn failure(
-        &self,
-        requested: u64,
-        size: u64,
-        attempt: &Attempt<'_, '_>,
-        limit: u64,
-    ) -> OutOfMemory {
-        let (in_use, never_fits) = (self.in_use(), size > limit);
+impl Attempt<'_, '_> {
+    /// `limit` is the ceiling that was in force before any refusal.
+    pub fn failure(&self, requested: u64, limit: u64) -> OutOfMemory {
+        let (pool, config, size) = (self.pool, &self.pool.config, self.want.size);
+        let (in_use, never_fits) = (pool.in_use(), size > limit);
         // When the live blocks leave no room, nobody waited for other streams' frees.
-        let has_waited = !never_fits && in_use + size <= attempt.ceiling();
+        let has_waited = !never_fits && in_use + size <= self.ceiling();
         let (mut held, mut padding, mut largest_free_block, mut largest_page) = (0, 0, 0, 0);
-        for shard in self.shards.all() {
+        for shard in pool.shards.all() {
             // A source that does not split cannot cut up what is left in the request's own lane.
-            let is_own = core::ptr::eq(shard, attempt.shard()) && self.config.source.splits();
-            let reach = [CLEAN, if is_own { attempt.want().lane } else { CLEAN }];
+            let is_own = core::ptr::eq(shard, self.shard) && config.source.splits();
+            let own = if is_own { self.want.lane } else { CLEAN };
             shard.with(|Shard { arena, blocks, .. }| {
-                let lanes = arena.lanes().all().filter(|(id, lane)| {
-                    *id != VACANT
-                        && !reach.contains(id)
-                        && (has_waited || lane.private_key().is_some())
-                });
-                let chunks = lanes.flat_map(|(id, _)| arena.free_memory(id));
-                held += blocks.stats().pending + chunks.map(|span| span.len()).sum::<u64>();
-                let free = arena.lanes().all().flat_map(|(id, _)| arena.free_memory(id));
-                let taken =
-                    arena.table().pages().bytes() - free.map(|span| span.len()).sum::<u64>();
-                padding += taken.saturating_sub(blocks.stats().in_use + blocks.stats().pending);
-                largest_free_block = reach
-                    .map(|id| arena.largest_free(id))
-                    .into_iter()
-                    .fold(largest_free_block, u64::max);
-                largest_page = arena
-                    .table()
-                    .pages()
-                    .all()
-                    .map(|page| page.home.len())
-                    .fold(largest_page, u64::max);
+                let (stats, pages) = (blocks.stats(), arena.table.pages());
+                let is_kept = |id| has_waited || arena.lanes()[id].private_key().is_some();
+                let is_held = |id| ![VACANT, CLEAN, own].contains(&id) && is_kept(id);
+                held += stats.pending + arena.free_bytes(is_held);
+                let taken = pages.bytes() - arena.free_bytes(|_| true);
+                padding += taken.saturating_sub(stats.in_use + stats.pending);
+                let largest = arena.largest_free(CLEAN).max(arena.largest_free(own));
+                largest_free_block = largest.max(largest_free_block);
+                largest_page = pages.largest().max(largest_page);
             });
         }
-        let ceiling = attempt.proven().max(self.mapper.charged());
+        let ceiling = self.proven().max(pool.mapper.charged());
         let free = ceiling.saturating_sub(in_use + held);
         let kind = match () {
             () if never_fits => OutOfMemoryKind::NeverFits,
             () if free.saturating_sub(padding) < size => OutOfMemoryKind::Full,
             () => OutOfMemoryKind::Fragmented,
         };
-        let mut report = OutOfMemory {
+        let is_best_fit = config.kind() == AllocatorKind::BestFit;
+        let has_virtual_memory = pool.device.virtual_memory().is_some();
+        let capacity = round_down(config.info.capacity.min(MAX_CAPACITY), config.granule());
+        // A lower ceiling means that the device refused, unless it was the driver's pool at its limit.
+        let is_at_limit = ceiling >= limit || config.kind() == AllocatorKind::CudaMallocAsync;
+        OutOfMemory {
             kind,
             requested,
             ceiling,
@@ -61,11 +51,14 @@ impl Pool {
             held,
             free,
             largest_free_block,
-            driver_pool: self.mapper.driver_pool().and_then(|pool| pool.usage().ok()),
-            remedies: Default::default(),
+            driver_pool: pool.mapper.driver_pool().and_then(|pool| pool.usage().ok()),
+            remedies: Remedies {
+                best_fit: !is_best_fit,
+                virtual_memory: is_best_fit && !config.paged && has_virtual_memory,
+                smaller_pages: config.paged && largest_page > config.granule(),
+                higher_limit: is_at_limit && limit < capacity && requested <= capacity,
+            },
             brief: Default::default(),
-        };
-        report.remedies = self.config.remedies(&*self.device, &report, (limit, largest_page));
-        report
+        }
     }
 }

@@ -8,6 +8,7 @@
 use alloc::boxed::Box;
 use alloc::vec::Vec;
 
+use self::Rung::*;
 use super::place::Attempt;
 use super::reclaim::{ALL, DEPTH, Scope, borrow};
 use super::{Pool, Request, Shard};
@@ -46,6 +47,9 @@ enum Rung {
     DrainOtherShards,
 }
 
+const LADDER: [Rung; 7] =
+    [Collect, CollectAll, OtherShards, Borrow, Drain, Release, DrainOtherShards];
+
 /// A claim and its shard.
 pub(super) type Placed<'a> = (&'a Lock<Shard>, ChunkId);
 
@@ -56,37 +60,26 @@ impl Pool {
         let (mut retries, mut fruitless) = (0, 0);
         loop {
             let first = (self.shards.first(), request.lane);
-            let (shard, lane) = if request.is_private {
-                first
-            } else {
-                self.shards.route(request.timeline, request.lane)
+            let (shard, lane) = match request.is_private {
+                true => first,
+                false => self.shards.route(request.timeline, request.lane),
             };
             // After a merge, what a moved stream frees still lands in its own shard.
-            let former = self
-                .shards
-                .own(request.timeline)
-                .filter(|_| !request.is_private && core::ptr::eq(shard, first.0));
-            let take = |(shard, lane): (&'_ Lock<Shard>, _)| {
-                shard.with(|s| {
-                    (!s.is_lost())
-                        .then(|| self.config.source.take(&mut s.arena, &Want { lane, ..want }))?
-                })
-            };
-            if let Some(placed) =
-                [(shard, lane)].into_iter().chain(former).find_map(|at| Some((at.0, take(at)?)))
-            {
-                return Ok(placed);
+            let may_be_merged = !request.is_private && core::ptr::eq(shard, first.0);
+            let former = self.shards.own(request.timeline).filter(|_| may_be_merged);
+            for (shard, lane) in [(shard, lane)].into_iter().chain(former) {
+                let (source, want) = (&self.config.source, Want { lane, ..want });
+                let take = |s: &mut Shard| (!s.is_lost()).then(|| source.take(&mut s.arena, &want));
+                if let Some(claim) = shard.with(take).flatten() {
+                    return Ok((shard, claim));
+                }
             }
             refuse_visitor()?;
-            let mut attempt =
-                Attempt::new(self, shard, Want { lane, ..want }, Some(request.timeline))?;
+            let mut attempt = Attempt::new(self, shard, Want { lane, ..want }, Some(request))?;
             let (ceiling, mut before) = (attempt.ceiling(), (0, 0));
             if want.size <= ceiling {
-                use Rung::*;
-                for rung in
-                    [Collect, CollectAll, OtherShards, Borrow, Drain, Release, DrainOtherShards]
-                {
-                    if let Some(placed) = self.try_rung(rung, request, &mut attempt)? {
+                for rung in LADDER {
+                    if let Some(placed) = attempt.try_rung(rung, request)? {
                         return Ok(placed);
                     }
                     // Before this look at the live blocks, so that no later free goes unnoticed.
@@ -103,7 +96,7 @@ impl Pool {
                     continue;
                 }
             }
-            let report = self.failure(request.bytes, want.size, &attempt, ceiling);
+            let report = attempt.failure(request.bytes, ceiling);
             if report.kind != OutOfMemoryKind::NeverFits {
                 let has_room = report.free + report.held >= want.size;
                 if has_room && retries < RACE_RETRIES && self.sum(Shard::changes) != before.0 {
@@ -121,79 +114,6 @@ impl Pool {
             }
             return Err(Error::OutOfMemory(Box::new(report)));
         }
-    }
-
-    fn try_rung<'a>(
-        &'a self,
-        rung: Rung,
-        request: &Request<'_>,
-        attempt: &mut Attempt<'a, '_>,
-    ) -> Result<Option<Placed<'a>>> {
-        let (shard, Want { lane, size, .. }) = (attempt.shard(), attempt.want());
-        let retention = self.config.source.retention();
-        let is_captured =
-            || Ok::<_, Error>(request.is_private || request.timeline.stream.capture()?.is_some());
-        match rung {
-            Rung::Collect => {
-                let short = attempt.ceiling() - attempt.ceiling() / SHORT;
-                shard.with(|Shard { arena, blocks, .. }| {
-                    arena
-                        .headroom
-                        .review(blocks.stats().in_use + size > short, blocks.stats().allocations);
-                });
-                self.collect(shard, Scope::Except(lane), DEPTH)?;
-                match retention {
-                    Retention::UntilIdle if !is_captured()? => self.release_idle()?,
-                    Retention::None => self.give_back(CLEAN).and_then(|()| self.give_back(lane))?,
-                    _ => {}
-                }
-            }
-            Rung::CollectAll if attempt.may_move() => {
-                self.collect(shard, Scope::Except(lane), ALL)?
-            }
-            Rung::CollectAll => {
-                self.collect(shard, Scope::All, ALL)?;
-                self.release_clean(shard)?;
-            }
-            Rung::Borrow if retention == Retention::UntilTrim && !is_captured()? => {
-                return borrow(shard, (lane, request.timeline), || attempt.place());
-            }
-            Rung::Drain => self.drain(shard)?,
-            Rung::Release => {
-                self.release_all_clean(shard)?;
-                attempt.make_last_resort();
-            }
-            Rung::OtherShards | Rung::DrainOtherShards if self.shards.are_several() => {
-                return self.try_other_shards(rung == Rung::DrainOtherShards, request, attempt);
-            }
-            Rung::Borrow | Rung::OtherShards | Rung::DrainOtherShards => return Ok(None),
-        }
-        attempt.place()
-    }
-
-    /// Memory is short, so this also sends all streams back to the first shard.
-    fn try_other_shards<'a>(
-        &'a self,
-        may_wait: bool,
-        request: &Request<'_>,
-        attempt: &mut Attempt<'a, '_>,
-    ) -> Result<Option<Placed<'a>>> {
-        self.shards.set_merged(true);
-        let own = attempt.shard();
-        let others = || self.shards.all().filter(|shard| !core::ptr::eq(*shard, own));
-        for shard in others() {
-            if may_wait { self.drain(shard) } else { self.collect(shard, Scope::All, ALL) }?;
-            self.release_clean(shard)?;
-        }
-        let mut placed = attempt.place()?;
-        // What is left in the others lies in pages that are partly in use.
-        for shard in others().filter(|_| !request.is_private) {
-            if placed.is_none() {
-                placed = self
-                    .with_lane_in(shard, request, |lane| attempt.elsewhere(shard, lane).place())?;
-            }
-        }
-        Ok(placed)
     }
 
     /// Cuts live blocks down to their size. Returns whether any may have had headroom.
@@ -238,5 +158,67 @@ impl Pool {
             if frees == Some(seen) { Poll::Pending } else { Poll::Ready(()) }
         });
         true
+    }
+}
+
+impl<'a> Attempt<'a, '_> {
+    fn try_rung(&mut self, rung: Rung, request: &Request<'_>) -> Result<Option<Placed<'a>>> {
+        let Self { pool, shard, want: Want { lane, size, .. }, .. } = *self;
+        let retention = pool.config.source.retention();
+        let is_captured =
+            || Ok::<_, Error>(request.is_private || request.timeline.stream.capture()?.is_some());
+        match rung {
+            Collect => {
+                let short = self.ceiling() - self.ceiling() / SHORT;
+                shard.with(|Shard { arena, blocks, .. }| {
+                    let stats = blocks.stats();
+                    arena.headroom.review(stats.in_use + size > short, stats.allocations);
+                });
+                pool.collect(shard, Scope::Except(lane), DEPTH)?;
+                match retention {
+                    Retention::UntilIdle if !is_captured()? => pool.release_idle()?,
+                    Retention::None => pool.give_back(CLEAN).and_then(|()| pool.give_back(lane))?,
+                    _ => {}
+                }
+            }
+            CollectAll if self.may_move() => pool.collect(shard, Scope::Except(lane), ALL)?,
+            CollectAll => {
+                pool.collect(shard, Scope::All, ALL)?;
+                pool.release_clean(shard)?;
+            }
+            Borrow if retention == Retention::UntilTrim && !is_captured()? => {
+                return borrow(shard, (lane, request.timeline), || self.place());
+            }
+            Drain => pool.drain(shard)?,
+            Release => {
+                pool.release_all_clean(shard)?;
+                self.make_last_resort();
+            }
+            OtherShards | DrainOtherShards if pool.shards.are_several() => {
+                return self.try_others(rung == DrainOtherShards, request);
+            }
+            Borrow | OtherShards | DrainOtherShards => return Ok(None),
+        }
+        self.place()
+    }
+
+    /// Memory is short, so this also sends all streams back to the first shard.
+    fn try_others(&mut self, may_wait: bool, request: &Request<'_>) -> Result<Option<Placed<'a>>> {
+        let Self { pool, shard: own, .. } = *self;
+        pool.shards.set_merged(true);
+        let others = || pool.shards.except(own);
+        for shard in others() {
+            if may_wait { pool.drain(shard) } else { pool.collect(shard, Scope::All, ALL) }?;
+            pool.release_clean(shard)?;
+        }
+        let mut placed = self.place()?;
+        // What is left in the others lies in pages that are partly in use.
+        for shard in others().filter(|_| !request.is_private) {
+            if placed.is_none() {
+                let place = |lane| self.elsewhere(shard, lane).place();
+                placed = pool.with_lane_in(shard, request, place)?;
+            }
+        }
+        Ok(placed)
     }
 }

@@ -163,7 +163,7 @@ impl Pool {
     pub fn audit(&self) -> Result<(), &'static str> {
         self.mapper.with_turn(|_| {
             self.shards.all().try_for_each(|shard| shard.with(|shard| shard.audit()))?;
-            let held = self.sum(|shard| shard.arena.table().bytes());
+            let held = self.sum(|shard| shard.arena.table.bytes());
             let (limit, ceiling) = self.budget.with(|budget| (budget.limit, budget.ceiling));
             // A limit that was set later may be below what is live.
             ensure(limit != self.config.choices.limit || held <= ceiling, "the limit holds")?;

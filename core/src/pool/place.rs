@@ -1,25 +1,23 @@
 //! Takes the steps that the source plans, until a request is served or stuck.
 
-use alloc::sync::Arc;
-
 use super::ladder::Placed;
-use super::{Pool, Shard, Users};
-use crate::arena::{AllocatorKind, Plan, Room, Step, Tier, Want};
+use super::{Pool, Request, Shard, Users};
+use crate::arena::{AllocatorKind, Plan, Room, Step, Want};
 use crate::base::addr::{QUANTUM, round_up};
 use crate::base::error::{DeviceError, DeviceErrorKind, Result};
 use crate::base::sync::Lock;
 use crate::heap::ChunkId;
 use crate::order::lanes::{CLEAN, LaneId, VACANT};
-use crate::order::timeline::Timeline;
-use crate::vm::{Refusal, Release, Turn};
+use crate::vm::{Refusal, Release, Tier, Turn};
 
 /// One request in one shard, and what it has learnt of the device.
 #[derive(Clone, Copy)]
 pub(super) struct Attempt<'a, 'r> {
-    pool: &'a Pool,
-    shard: &'a Lock<Shard>,
-    want: Want,
-    timeline: Option<&'r Arc<Timeline>>,
+    pub pool: &'a Pool,
+    pub shard: &'a Lock<Shard>,
+    pub want: Want,
+    /// `None` for a preallocation.
+    request: Option<&'r Request<'r>>,
     room: Room,
     /// The most that the device is known to give. Below the ceiling only after a refusal.
     proven: u64,
@@ -31,21 +29,13 @@ impl<'a, 'r> Attempt<'a, 'r> {
         pool: &'a Pool,
         shard: &'a Lock<Shard>,
         want: Want,
-        timeline: Option<&'r Arc<Timeline>>,
+        request: Option<&'r Request<'r>>,
     ) -> Result<Self> {
         let may_move = pool.config.paged && !want.is_private && want.align <= pool.config.granule();
         let room = Room { ceiling: u64::MAX, may_move, ..Room::default() };
         let mut attempt =
-            Self { pool, shard, want, timeline, room, proven: u64::MAX, is_on_side_stream: false };
+            Self { pool, shard, want, request, room, proven: u64::MAX, is_on_side_stream: false };
         attempt.read_budget().map(|()| attempt)
-    }
-
-    pub fn shard(&self) -> &'a Lock<Shard> {
-        self.shard
-    }
-
-    pub fn want(&self) -> Want {
-        self.want
     }
 
     pub fn elsewhere(&self, shard: &'a Lock<Shard>, lane: LaneId) -> Self {
@@ -93,9 +83,8 @@ impl<'a, 'r> Attempt<'a, 'r> {
         // Another thread's growth may be charged and not yet entered, so a last word takes the turn.
         let mut plan = if self.room.is_last_resort { Plan::NeedsTurn } else { self.plan(false) };
         if matches!(plan, Plan::NeedsTurn) {
-            let pool = self.pool;
-            pool.trim_other_shards(self.shard);
-            plan = pool.mapper.with_turn(|turn| self.take_steps(turn))?;
+            self.pool.trim_other_shards(self.shard);
+            plan = self.pool.mapper.with_turn(|turn| self.take_steps(turn))?;
         }
         let Plan::Claimed(claim) = plan else { return Ok(None) };
         self.await_side_stream(claim).map(|()| Some((self.shard, claim)))
@@ -119,7 +108,7 @@ impl<'a, 'r> Attempt<'a, 'r> {
                 Ok(Some(claim)) => return Ok(Plan::Claimed(claim)),
                 Err(refusal) => refusal,
             };
-            self.shard.with(|shard| shard.arena.table_mut().enqueue(undo));
+            self.shard.with(|shard| shard.arena.table.enqueue(undo));
             let failure = self.pool.observe::<()>(Err(error.clone()));
             self.pool.tidy(turn, self.shard, is_view);
             match () {
@@ -162,19 +151,22 @@ impl<'a, 'r> Attempt<'a, 'r> {
             Step::Region { size, lane } => {
                 self.room.has_grown = true;
                 let region = turn.allocate(size, self.pool.config.quantum, None)?;
-                shard.with(|shard| shard.arena.add_region(region, lane));
+                shard.with(|shard| shard.arena.add_region(region, lane, 0));
             }
             Step::View { pages, offset, piece } => {
                 // SAFETY: each page holds a taken piece, and so stays live.
                 let range = unsafe { turn.map_view(&pages) }
                     .inspect_err(|_| shard.with(|shard| shard.arena.cancel_view(piece, want)))?;
-                let claim = shard.with(|s| s.arena.add_view(range, &pages, (offset, piece), want));
+                let claim = shard.with(|Shard { arena, .. }| {
+                    arena.table.views.add(range, &pages);
+                    arena.claim_in_view(range.start + offset, piece, want)
+                });
                 self.pool.tidy(turn, shard, false);
                 return Ok(Some(claim));
             }
             Step::Block { size } => {
-                let ordered = self.timeline.filter(|_| self.pool.mapper.driver_pool().is_some());
-                let stream = ordered.map(|timeline| &*timeline.stream);
+                let ordered = self.request.filter(|_| self.pool.mapper.driver_pool().is_some());
+                let stream = ordered.map(|request| &*request.timeline.stream);
                 self.is_on_side_stream = match stream {
                     Some(stream) => want.is_private || stream.capture()?.is_some(),
                     None => false,
@@ -205,26 +197,17 @@ impl Pool {
         // A limit is rounded down, so preallocating "the limit" must be too.
         let size =
             round_up(self.config.choices.preallocate, self.config.granule()).min(self.ceiling());
-        let want = Want {
-            size,
-            bytes: size,
-            align: QUANTUM,
-            lane: CLEAN,
-            is_private: false,
-            has_margins: false,
-        };
+        let want = Want { size, bytes: size, align: QUANTUM, lane: CLEAN, ..Want::default() };
         let mut attempt = Attempt::new(self, self.shards.first(), want, None)?;
         match self.mapper.driver_pool() {
             _ if size == 0 => Ok(()),
             Some(driver_pool) => driver_pool.preallocate(size),
             None if self.config.kind() == AllocatorKind::Region => {
                 let step = Step::Region { size, lane: VACANT };
-                self.mapper.with_turn(|turn| attempt.take_step(turn, step)).map(drop).map_err(
-                    |refusal| {
-                        attempt.shard.with(|shard| shard.arena.table_mut().enqueue(refusal.undo));
-                        refusal.error.into()
-                    },
-                )
+                let taken = self.mapper.with_turn(|turn| attempt.take_step(turn, step));
+                let Err(Refusal { error, undo, .. }) = taken else { return Ok(()) };
+                attempt.shard.with(|shard| shard.arena.table.enqueue(undo));
+                Err(error.into())
             }
             None => {
                 let why = "it has less than was to be preallocated";

@@ -4,10 +4,9 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use super::{Pool, Shard};
-use crate::arena::Arena;
 use crate::base::error::Result;
 use crate::base::sync::Lock;
-use crate::order::lanes::{CLEAN, LaneId};
+use crate::order::lanes::{CLEAN, LaneId, Lanes};
 use crate::order::timeline::{Fence, Timeline, unless_capturing};
 
 /// How many lanes, and how many deferred blocks, a miss looks at: about what one growth costs. The next
@@ -27,6 +26,19 @@ pub(super) enum Scope {
     Abandoned,
 }
 
+impl Scope {
+    /// The lane with its fence at `ticket`, if it is shared and in scope.
+    fn fence(self, lanes: &mut Lanes, id: LaneId, ticket: u64) -> Option<(LaneId, Fence)> {
+        let is_in_scope = lanes.is_shared(id)
+            && match self {
+                Self::All => true,
+                Self::Except(own) => id != own,
+                Self::Abandoned => lanes[id].is_abandoned(),
+            };
+        is_in_scope.then(|| Some((id, lanes[id].fence(ticket)?)))?
+    }
+}
+
 /// Lanes, each with the fence behind which what it has freed is free for everybody; and those fences
 /// together with the deferred blocks', one for each stream.
 type Outstanding = (Vec<(LaneId, Fence)>, Vec<Fence>);
@@ -35,26 +47,17 @@ impl Shard {
     fn outstanding(&mut self, scope: Scope, depth: usize) -> Outstanding {
         self.settle(depth, |_, entry| entry.if_done());
         let (arena, mut lanes) = (&mut self.arena, Vec::new());
-        let mut add = |arena: &mut Arena, id: LaneId, ticket: u64| {
-            let is_in_scope = arena.lanes_mut().is_shared(id)
-                && match scope {
-                    Scope::All => true,
-                    Scope::Except(own) => id != own,
-                    Scope::Abandoned => arena.lanes()[id].is_abandoned(),
-                };
-            lanes.extend(
-                is_in_scope.then(|| Some((id, arena.lanes()[id].fence(ticket)?))).flatten(),
-            );
-        };
         for _ in 0..arena.lanes().queued().min(depth) {
-            match arena.lanes_mut().next_queued() {
-                Some(id) if arena.largest_free(id) == 0 => arena.sweep(id, 0, CLEAN),
-                Some(id) => add(arena, id, *arena.lanes()[id].stamps().end()),
-                None => {}
+            let Some(id) = arena.lanes_mut().next_queued() else { break };
+            if arena.largest_free(id) == 0 {
+                arena.sweep(id, 0, CLEAN);
+            } else {
+                let ticket = *arena.lanes()[id].stamps().end();
+                lanes.extend(scope.fence(arena.lanes_mut(), id, ticket));
             }
         }
         let entries = || self.deferred.entries().take(depth).filter(|e| !e.users.has_graph());
-        entries().for_each(|entry| add(arena, entry.lane, entry.ticket));
+        lanes.extend(entries().filter_map(|e| scope.fence(arena.lanes_mut(), e.lane, e.ticket)));
         let users = entries().flat_map(|entry| &entry.users.fences);
         let fences = Fence::latest(lanes.iter().map(|(_, fence)| fence).chain(users));
         (lanes, fences)
@@ -142,9 +145,9 @@ pub(super) fn borrow<T>(
         };
         shard.with(|shard| {
             shard.handovers += 1;
-            lenders
-                .iter()
-                .for_each(|(lender, _)| shard.sweep(*lender, &fence.timeline, fence.ticket, lane));
+            for (lender, _) in &lenders {
+                shard.sweep(*lender, &fence.timeline, fence.ticket, lane);
+            }
             shard.settle(ALL, |arena, entry| {
                 let own = arena.lanes()[entry.lane].fence(entry.ticket);
                 let is_free = entry.users.fences.iter().chain(&own).all(is_ordered)

@@ -14,12 +14,12 @@ use crate::order::lanes::{CLEAN, LaneId};
 use crate::order::release::DeferredRelease;
 use crate::order::timeline::unless_capturing;
 use crate::vm::regions::refuse_visitor;
-use crate::vm::{Backing, Release, Turn};
+use crate::vm::{Release, Turn};
 
 impl Pool {
     /// Runs the queued releases, and returns their bytes.
     fn run_releases(&self, _: &Turn<'_>, shard: &Lock<Shard>) -> Result<u64> {
-        let queue = shard.with(|shard| shard.arena.table().queue().clone());
+        let queue = shard.with(|shard| shard.arena.table.queue().clone());
         if queue.is_empty() {
             return Ok(0);
         }
@@ -34,14 +34,14 @@ impl Pool {
 
     /// Retires stale views, or `all` empty ones, and queues the unmapping of those that are done.
     fn prune_views(&self, _: &Turn<'_>, shard: &Lock<Shard>, all: bool) -> Result<()> {
-        let views = shard.with(|shard| shard.arena.table_mut().evict_views(all));
+        let views = shard.with(|shard| shard.arena.table.views.evict(all));
         if !views.is_empty() {
             let fences = self.all_fences().into();
-            shard.with(|shard| shard.arena.table_mut().retire_views(views, fences));
+            shard.with(|shard| shard.arena.table.views.retire(views, fences));
         }
-        while let Some(fences) = shard.with(|shard| shard.arena.table().view_fences()) {
+        while let Some(fences) = shard.with(|shard| shard.arena.table.views.oldest_fences()) {
             fences.iter().try_for_each(|fence| fence.poll().map(drop))?;
-            if !shard.with(|shard| shard.arena.table_mut().release_views()) {
+            if !shard.with(|shard| shard.arena.table.release_views()) {
                 break;
             }
         }
@@ -95,16 +95,12 @@ impl Pool {
             Some((shard.arena.withdraw(lane)?, shard.arena.lanes()[lane].timeline().cloned()))
         };
         while let Some((block, timeline)) = shard.with(withdraw) {
-            let size = if let Backing::Region(size) = block.backing { size } else { 0 };
-            let freed = timeline.as_ref().map_or(Ok(()), |t| t.refuse_capture()).and_then(|()| {
-                let stream = timeline.as_ref().map(|timeline| &*timeline.stream);
-                // SAFETY: a lane's stream is behind all uses of its free blocks, and clean ones have none.
-                Ok(unsafe {
-                    self.mapper.release(Release::Region { home: block.home, size }, stream)
-                }?)
-            });
-            shard
-                .with(|shard| shard.arena.settle_withdrawal(lane, freed.is_err().then_some(block)));
+            let stream = timeline.as_ref().map(|timeline| &*timeline.stream);
+            // SAFETY: a lane's stream is behind all uses of its free blocks, and clean ones have none.
+            let free = |()| Ok(unsafe { self.mapper.release(Release::Page(block), stream) }?);
+            let freed = timeline.as_ref().map_or(Ok(()), |t| t.refuse_capture()).and_then(free);
+            let refused = freed.is_err().then_some(block);
+            shard.with(|shard| shard.arena.settle_withdrawal(lane, refused));
             if !unless_capturing(freed)? {
                 break;
             }
@@ -134,14 +130,12 @@ impl Drop for Pool {
             return;
         }
         let (mut releases, mut graphs) = (Vec::new(), Vec::new());
-        for shard in self.shards.all() {
-            shard.with(|Shard { arena, deferred, .. }| {
-                releases.extend(arena.table_mut().release_all());
-                let kept = arena.lanes().all().flat_map(|(_, lane)| lane.keepers());
-                let used = deferred.entries().flat_map(|entry| &entry.users.graphs);
-                graphs.extend(kept.chain(used.map(|graph| &graph.alive)).cloned());
-            });
-        }
+        self.shards.each(|Shard { arena, deferred, .. }| {
+            releases.extend(arena.table.release_all());
+            let kept = arena.lanes().all().flat_map(|(_, lane)| lane.keepers());
+            let used = deferred.entries().flat_map(|entry| &entry.users.graphs);
+            graphs.extend(kept.chain(used.map(|graph| &graph.alive)).cloned());
+        });
         if !releases.is_empty() {
             let mapper = self.mapper.clone();
             // SAFETY: it runs once all work and graphs are done, and a call that failed changed nothing.

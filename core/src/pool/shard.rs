@@ -218,12 +218,10 @@ impl Pool {
 
     #[cold]
     fn free_slowly(&self, shard: &Lock<Shard>, addr: u64, owner: Owner, then: Then) -> Result<()> {
-        match then {
-            Then::NotFound if addr != 0 => {
-                return self.free_anywhere(addr, owner, Users::default());
-            }
-            then => self.finish_free(shard, then),
+        if matches!(then, Then::NotFound) && addr != 0 {
+            return self.free_anywhere(addr, owner, Users::default());
         }
+        self.finish_free(shard, then);
         Ok(())
     }
 
@@ -258,9 +256,9 @@ impl Pool {
 
     pub fn mark_use(&self, addr: u64, user: &Arc<Timeline>) -> Result<()> {
         let marked = self.shards.search(|Shard { arena, blocks, .. }| {
-            let id =
-                arena.heap().find(addr).filter(|&id| arena.heap()[id].tag.owner == Owner::Raw)?;
-            if !arena.lanes()[arena.heap()[id].tag.lane].follows(user) {
+            let id = arena.heap().find(addr)?;
+            let Tag { owner: Owner::Raw, lane, .. } = arena.heap()[id].tag else { return None };
+            if !arena.lanes()[lane].follows(user) {
                 let users = &mut blocks.extra_mut(arena, id).users;
                 if !users.iter().any(|known| Arc::ptr_eq(known, user)) {
                     users.push(user.clone());
@@ -279,10 +277,8 @@ impl Pool {
 
     /// Adds what `part` makes of each live block's record, in no useful order.
     pub fn records<T>(&self, into: &mut Vec<T>, part: impl Fn(Record) -> T) {
-        for shard in self.shards.all() {
-            shard.with(|Shard { arena, blocks, .. }| {
-                into.extend(arena.heap().registered().map(|id| part(blocks.record(arena, id))));
-            });
-        }
+        self.shards.each(|Shard { arena, blocks, .. }| {
+            into.extend(arena.heap().registered().map(|id| part(blocks.record(arena, id))));
+        });
     }
 }

@@ -66,6 +66,15 @@ impl Shards {
         self.indexed().map(|(_, shard)| shard)
     }
 
+    pub fn except(&self, own: &Lock<Shard>) -> impl Iterator<Item = &Lock<Shard>> {
+        self.all().filter(move |shard| !core::ptr::eq(*shard, own))
+    }
+
+    /// Runs `section` under the lock of one shard after another.
+    pub fn each(&self, mut section: impl FnMut(&mut Shard)) {
+        self.all().for_each(|shard| shard.with(&mut section));
+    }
+
     /// Where a stream allocates, given its lane in the first shard.
     #[inline(always)]
     pub fn route(&self, timeline: &Timeline, lane: LaneId) -> (&Lock<Shard>, LaneId) {
@@ -192,10 +201,10 @@ impl Pool {
 
     /// Precedes a growth of `own`: releases the clean pages of shards that have many to spare.
     pub(super) fn trim_other_shards(&self, own: &Lock<Shard>) {
-        for shard in self.shards.all().filter(|shard| !core::ptr::eq(*shard, own)) {
+        for shard in self.shards.except(own) {
             let now = nanos();
             let is_due = shard.with(|Shard { arena, blocks, contention, .. }| {
-                let held = arena.table().pages().bytes();
+                let held = arena.table.pages().bytes();
                 let is_due =
                     now >= contention.next_release && blocks.stats().in_use < held - held / 4;
                 if is_due {

@@ -126,7 +126,7 @@ impl Pool {
     }
 
     pub fn reset_peaks(&self) {
-        self.shards.all().for_each(|shard| shard.with(|shard| shard.blocks.reset_peaks()));
+        self.shards.each(|shard| shard.blocks.reset_peaks());
         self.mapper.reset_peak();
     }
 }

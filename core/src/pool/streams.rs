@@ -1,6 +1,6 @@
 //! Gives streams and private pools their lanes, and closes those that nobody can use again.
 
-use alloc::sync::{Arc, Weak};
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::{AcqRel, Acquire};
 
@@ -9,7 +9,7 @@ use super::{Pool, Request, Shard};
 use crate::base::error::Result;
 use crate::base::sync::Lock;
 use crate::device::DeviceStream;
-use crate::order::lanes::{LaneId, PrivateKey};
+use crate::order::lanes::{LaneId, Private};
 use crate::order::timeline::{Fence, Timeline};
 
 /// How many lanes each new one looks at. More than one, so that those to close do not pile up.
@@ -56,12 +56,8 @@ impl Pool {
                     let is_idle = |t: &&Arc<Timeline>| {
                         is_first && t.route.load(Acquire) != 0 && Arc::strong_count(t) == 2
                     };
-                    routes.extend(
-                        arena.lanes()[id]
-                            .timeline()
-                            .filter(is_idle)
-                            .map(|t| t.route.swap(0, AcqRel)),
-                    );
+                    let idle = arena.lanes()[id].timeline().filter(is_idle);
+                    routes.extend(idle.map(|timeline| timeline.route.swap(0, AcqRel)));
                     arena.close_lane(id)
                 };
                 slots.filter_map(close).collect()
@@ -82,11 +78,8 @@ impl Pool {
         request: &Request<'_>,
         allocate: impl FnOnce(LaneId) -> Result<T>,
     ) -> Result<T> {
-        let mut own = self
-            .shards
-            .own(request.timeline)
-            .into_iter()
-            .chain([(self.shards.first(), request.lane)]);
+        let first = (self.shards.first(), request.lane);
+        let mut own = self.shards.own(request.timeline).into_iter().chain([first]);
         if let Some((_, lane)) = own.find(|(own, _)| core::ptr::eq(*own, shard)) {
             return allocate(lane);
         }
@@ -100,21 +93,15 @@ impl Pool {
     /// Runs `allocate` with this stream's lane of a private pool, which `keepers` now keep too.
     pub fn with_private_lane(
         &self,
-        (key, keepers): (PrivateKey, &[Weak<()>]),
+        pool: Private<'_>,
         timeline: &Arc<Timeline>,
         allocate: impl FnOnce(LaneId) -> Result<u64>,
     ) -> Result<u64> {
         let shard = self.shards.first();
-        if shard.with(|shard| shard.arena.lanes().find(timeline.id, Some(key))).is_none() {
+        if shard.with(|shard| shard.arena.lanes().find(timeline.id, Some(pool.0))).is_none() {
             self.observe(self.close_lanes(LOOK_BACK))?;
         }
-        let id = shard.with(|shard| {
-            let lanes = shard.arena.lanes_mut();
-            let id = lanes.open(timeline, Some(key));
-            lanes.add_keepers(id, keepers);
-            lanes[id].pin();
-            id
-        });
+        let id = shard.with(|shard| shard.arena.lanes_mut().pin_private(timeline, pool));
         let result = allocate(id);
         shard.with(|shard| shard.arena.lanes_mut()[id].unpin());
         result

@@ -6,8 +6,9 @@
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
+use super::Backing::{Handle, Region};
 use super::regions::{Place, Regions};
-use super::{Backing, Page, StreamOrderedPool};
+use super::{Page, StreamOrderedPool};
 use crate::base::addr::{QUANTUM, Span, round_down, round_up};
 use crate::base::error::{DeviceError, DeviceErrorKind, Result};
 use crate::base::log::debug;
@@ -21,15 +22,7 @@ use crate::heap::ChunkId;
 #[derive(Clone, Copy)]
 pub(crate) enum Release {
     Mapping(Span),
-    Page {
-        handle: u64,
-        size: u64,
-    },
-    /// The driver gave `size` bytes of it.
-    Region {
-        home: Span,
-        size: u64,
-    },
+    Page(Page),
     Range(Span),
     /// No call: from here on, this taken chunk's addresses are vacant.
     Addresses(ChunkId),
@@ -37,11 +30,7 @@ pub(crate) enum Release {
 
 impl Release {
     pub fn bytes(self) -> u64 {
-        match self {
-            Self::Page { size, .. } => size,
-            Self::Region { home, .. } => home.len(),
-            Self::Mapping(_) | Self::Range(_) | Self::Addresses(_) => 0,
-        }
+        if let Self::Page(page) = self { page.home.len() } else { 0 }
     }
 }
 
@@ -150,20 +139,22 @@ impl Mapper {
         release: Release,
         stream: Option<&dyn DeviceStream>,
     ) -> DeviceResult<()> {
-        if let Release::Mapping(home) | Release::Region { home, .. } = release {
+        if let Release::Mapping(home) | Release::Page(Page { home, backing: Region(_) }) = release {
             self.regions.lose(home.start);
         }
         // SAFETY: the caller's contract.
         unsafe {
-            match (release, self.driver_pool()) {
-                (Release::Mapping(span), _) => self.vm()?.unmap(span.start, span.len()),
-                (Release::Page { handle, size }, _) => self.vm()?.release_page(handle, size),
-                (Release::Region { home, size }, None) => self.device.release(home.start, size),
-                (Release::Region { home, size }, Some(pool)) => pool
-                    .free(home.start, size, stream)
-                    .inspect_err(|_| self.regions.gain(Span::at(home.start, size))),
-                (Release::Range(span), _) => self.vm()?.unreserve(span.start, span.len()),
-                (Release::Addresses(_), _) => Ok(()),
+            match release {
+                Release::Mapping(span) => self.vm()?.unmap(span.start, span.len()),
+                Release::Page(Page { home, backing }) => match (backing, self.driver_pool()) {
+                    (Handle(handle), _) => self.vm()?.release_page(handle, home.len()),
+                    (Region(size), None) => self.device.release(home.start, size),
+                    (Region(size), Some(pool)) => pool
+                        .free(home.start, size, stream)
+                        .inspect_err(|_| self.regions.gain(Span::at(home.start, size))),
+                },
+                Release::Range(span) => self.vm()?.unreserve(span.start, span.len()),
+                Release::Addresses(_) => Ok(()),
             }?;
         }
         if release.bytes() > 0 {
@@ -200,16 +191,16 @@ impl Turn<'_> {
             None => self.0.device.allocate(size),
         };
         let addr = addr.map_err(|error| Refusal { refused: size, ..error.into() })?;
-        let home = Span::at(addr, round_up(size, QUANTUM));
+        let region = Page { home: Span::at(addr, round_up(size, QUANTUM)), backing: Region(size) };
         debug!("new region of {} bytes", size);
-        self.0.count(home.len(), 0);
+        self.0.count(region.home.len(), 0);
         if !addr.is_multiple_of(align) {
             let why = "the device's regions lack the alignment that was asked of all blocks";
             let error = DeviceError::new(DeviceErrorKind::Failed, why);
-            return Err(Refusal { undo: [Release::Region { home, size }].into(), ..error.into() });
+            return Err(Refusal { undo: [Release::Page(region)].into(), ..error.into() });
         }
         self.0.regions.gain(Span::at(addr, size));
-        Ok(Page { home, backing: Backing::Region(size) })
+        Ok(region)
     }
 
     /// Puts new pages of at most `page_size` behind `span`.
@@ -226,8 +217,9 @@ impl Turn<'_> {
             let home = Span::at(span.start + granted, step.min(span.len() - granted));
             let mapped = self.0.vm().and_then(|vm| vm.create_page(home.len())).and_then(|handle| {
                 self.0.count(home.len(), 0);
-                undo.push(Release::Page { handle, size: home.len() });
-                pages.push(Page { home, backing: Backing::Handle(handle) });
+                let page = Page { home, backing: Handle(handle) };
+                undo.push(Release::Page(page));
+                pages.push(page);
                 // SAFETY: the page is new, and the caller vouches for the addresses.
                 unsafe { self.map(home, handle, &mut undo) }
             });
@@ -251,7 +243,8 @@ impl Turn<'_> {
         let range = self.reserve(size, size)?;
         let (mut at, mut undo) = (range.start, alloc::vec![Release::Range(range)]);
         debug!("moving {} pages", pages.len());
-        for (home, handle) in pages.iter().filter_map(|page| Some((page.home, page.handle()?))) {
+        for &Page { home, backing } in pages {
+            let Handle(handle) = backing else { continue };
             // SAFETY: the range is fresh and as long as the pages together.
             if let Err(error) = unsafe { self.map(Span::at(at, home.len()), handle, &mut undo) } {
                 undo.reverse();

@@ -20,4 +20,5 @@ mod views;
 pub(crate) use driver_pool::StreamOrderedPool;
 pub(crate) use mapper::{Mapper, Refusal, Release, Reserved, Turn};
 pub(crate) use pages::{Backing, Page, Pages};
-pub(crate) use table::PageTable;
+pub(crate) use table::{PageTable, Tier};
+pub(crate) use views::Hole;

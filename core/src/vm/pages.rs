@@ -17,12 +17,6 @@ pub(crate) enum Backing {
     Region(u64),
 }
 
-impl Page {
-    pub fn handle(&self) -> Option<u64> {
-        if let Backing::Handle(handle) = self.backing { Some(handle) } else { None }
-    }
-}
-
 #[derive(Default)]
 pub(crate) struct Pages {
     by_start: BTreeMap<u64, Page>,
@@ -43,8 +37,9 @@ impl Pages {
         self.bytes
     }
 
-    pub fn all(&self) -> impl Iterator<Item = Page> {
-        self.by_start.values().copied()
+    /// The size of the largest page, or 0. Takes time linear in the pages.
+    pub fn largest(&self) -> u64 {
+        self.by_start.values().map(|page| page.home.len()).fold(0, u64::max)
     }
 
     /// The pages that start in `span`.

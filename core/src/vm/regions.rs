@@ -83,7 +83,7 @@ impl State {
 
 pub(crate) struct Regions {
     place: Place,
-    node: Option<u32>,
+    numa_node: Option<u32>,
     gpu_registered: bool,
     state: Lock<State>,
 }
@@ -91,19 +91,13 @@ pub(crate) struct Regions {
 impl Regions {
     pub fn new(place: Place, node: Option<u32>, pinned: bool, visitors: Vec<Visitor>) -> Self {
         let state = Lock::new(State { visitors, ..State::default() });
-        Self { place, node, gpu_registered: pinned || place != Place::Host, state }
+        Self { place, numa_node: node, gpu_registered: pinned || place != Place::Host, state }
     }
 
     fn region(&self, span: Span, nic_registered: bool) -> Region {
-        let Self { place, node, gpu_registered, .. } = *self;
-        Region {
-            address: span.start,
-            size: span.len(),
-            place,
-            numa_node: node,
-            gpu_registered,
-            nic_registered,
-        }
+        let Self { place, numa_node, gpu_registered, .. } = *self;
+        let (address, size) = (span.start, span.len());
+        Region { address, size, place, numa_node, gpu_registered, nic_registered }
     }
 
     pub fn gain(&self, span: Span) {

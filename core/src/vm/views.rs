@@ -8,13 +8,28 @@ use alloc::collections::{BTreeMap, VecDeque};
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use super::{Page, Pages, Release};
+use super::{Page, Pages, Release, Tier};
 use crate::base::addr::Span;
+use crate::heap::ChunkId;
 use crate::order::timeline::Fence;
 
 /// These bound the time of a search, and the addresses and driver memory that old mappings take.
 const MAX_VIEWS: usize = 512;
 const MAX_MAPPINGS: usize = 16384;
+
+/// Free bytes at their home addresses, in a run of free chunks that starts with `first`.
+#[derive(Clone, Copy)]
+pub(crate) struct Hole {
+    pub span: Span,
+    pub first: ChunkId,
+    pub tier: Tier,
+}
+
+impl Hole {
+    pub fn part(self, start: u64, len: u64) -> Self {
+        Self { span: Span::at(start, len), ..self }
+    }
+}
 
 /// Neighbouring pages that are neighbours in a view too.
 #[derive(Clone, Copy)]
@@ -47,28 +62,21 @@ pub(crate) struct View {
 
 impl View {
     /// Finds the first `size` free bytes in a row. Lists them in `pieces`, and returns their address.
-    fn find<T: Copy>(
-        &self,
-        holes: &[(Span, T)],
-        size: u64,
-        pieces: &mut Vec<(Span, T)>,
-    ) -> Option<u64> {
+    fn find(&self, holes: &[Hole], size: u64, pieces: &mut Vec<Hole>) -> Option<u64> {
         let mut run = Span::at(0, 0);
         for alias in &self.aliases {
             if alias.at != run.end && self.range.end - alias.at < size {
                 return None;
             }
-            let overlapping = holes[holes.partition_point(|(h, _)| h.end <= alias.home.start)..]
-                .iter()
-                .take_while(|(hole, _)| hole.start < alias.home.end);
-            for &(hole, label) in overlapping {
-                let free = alias.narrowed(hole.intersect(alias.home));
+            let later = &holes[holes.partition_point(|hole| hole.span.end <= alias.home.start)..];
+            for hole in later.iter().take_while(|hole| hole.span.start < alias.home.end) {
+                let free = alias.narrowed(hole.span.intersect(alias.home));
                 if free.at != run.end {
                     pieces.clear();
                     run = Span::at(free.at, 0);
                 }
                 let len = free.home.len().min(size - run.len());
-                pieces.push((Span::at(free.home.start, len), label));
+                pieces.push(hole.part(free.home.start, len));
                 run.end += len;
                 if run.len() == size {
                     return Some(run.start);
@@ -100,7 +108,7 @@ impl View {
 }
 
 #[derive(Default)]
-pub(super) struct Views {
+pub(crate) struct Views {
     /// Oldest first. A search takes the first that serves, so a job that repeats itself repeats its
     /// choices too, and soon needs no new view.
     cached: Vec<View>,
@@ -128,12 +136,9 @@ impl Views {
         self.cached.push(View { range, aliases, mappings, blocks: 1, last_used });
     }
 
-    pub fn reuse<T: Copy>(
-        &mut self,
-        holes: &[(Span, T)],
-        size: u64,
-        pieces: &mut Vec<(Span, T)>,
-    ) -> Option<u64> {
+    /// Finds a view in which parts of `holes`, which are sorted, are `size` bytes in a row. Counts a
+    /// block in it, lists the parts in `pieces`, and returns the address.
+    pub fn reuse(&mut self, holes: &[Hole], size: u64, pieces: &mut Vec<Hole>) -> Option<u64> {
         self.cached.iter_mut().find_map(|view| {
             let addr = view.find(holes, size, pieces)?;
             self.uses += 1;
@@ -142,6 +147,7 @@ impl Views {
         })
     }
 
+    /// Counts the block at `addr` out of its view, if it is in one.
     pub fn leave(&mut self, addr: u64) {
         let evicted = self.evicted.range_mut(..=addr).next_back().map(|(_, view)| view);
         let mut views = evicted.into_iter().chain(&mut self.cached);
@@ -149,6 +155,7 @@ impl Views {
     }
 
     /// Evicts `all` views, or the staler half if they are too many. Returns the empty ones.
+    /// The caller has the turn, and keeps it until `retire`.
     pub fn evict(&mut self, all: bool) -> Vec<View> {
         let mappings: usize = self.cached.iter().map(|view| view.mappings).sum();
         if !all && self.cached.len() <= MAX_VIEWS && mappings <= MAX_MAPPINGS {
@@ -164,6 +171,7 @@ impl Views {
         empty.iter().filter_map(|start| self.evicted.remove(start)).collect()
     }
 
+    /// `fences` stand behind all work that was queued when the views were evicted.
     pub fn retire(&mut self, views: Vec<View>, fences: Arc<[Fence]>) {
         self.retired.push_back((fences, views));
     }
@@ -173,7 +181,7 @@ impl Views {
     }
 
     /// Queues the unmapping of the views that were retired first. Returns whether their work is done.
-    pub fn release_oldest(&mut self, pages: &Pages, queue: &mut VecDeque<Release>) -> bool {
+    pub(super) fn release_oldest(&mut self, pages: &Pages, queue: &mut VecDeque<Release>) -> bool {
         let is_done = self.retired.front().is_some_and(|(f, _)| f.iter().all(Fence::is_done));
         let views = is_done.then(|| self.retired.pop_front()).flatten().map(|(_, views)| views);
         queue.extend(views.into_iter().flatten().flat_map(|view| view.release(pages)));
@@ -181,7 +189,7 @@ impl Views {
     }
 
     /// Unmaps the pages in `gone` from every view. They are clean, and still in `pages`.
-    pub fn forget(&mut self, gone: Span, pages: &Pages, queue: &mut VecDeque<Release>) {
+    pub(super) fn forget(&mut self, gone: Span, pages: &Pages, queue: &mut VecDeque<Release>) {
         let mut keeps = |view: &mut View| {
             let is_empty = view.forget(gone, pages, queue);
             queue.extend(is_empty.then_some(Release::Range(view.range)));
@@ -193,7 +201,7 @@ impl Views {
     }
 
     /// For a pool whose work is all done.
-    pub fn release_all(&mut self, pages: &Pages, queue: &mut VecDeque<Release>) {
+    pub(super) fn release_all(&mut self, pages: &Pages, queue: &mut VecDeque<Release>) {
         let retired = self.retired.iter_mut().flat_map(|(_, views)| views.drain(..));
         let views = self.cached.drain(..).chain(core::mem::take(&mut self.evicted).into_values());
         queue.extend(views.chain(retired).flat_map(|view| view.release(pages)));
@@ -203,11 +211,11 @@ impl Views {
         self.cached.iter().chain(self.evicted.values())
     }
 
-    /// The home address of the byte at `addr`, if that is in a view.
-    pub fn home_of(&self, addr: u64) -> Option<u64> {
+    /// The home address of the byte at `addr`. Takes time linear in the views.
+    pub fn home_of(&self, addr: u64) -> u64 {
         let mut aliases = self.in_use().flat_map(|view| &view.aliases);
-        let alias = aliases.find(|alias| Span::at(alias.at, alias.home.len()).contains(addr))?;
-        Some(alias.home.start + (addr - alias.at))
+        let alias = aliases.find(|alias| Span::at(alias.at, alias.home.len()).contains(addr));
+        alias.map_or(addr, |alias| alias.home.start + (addr - alias.at))
     }
 
     pub fn blocks(&self) -> usize {

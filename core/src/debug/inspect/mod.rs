@@ -119,7 +119,7 @@ impl Inspection<'_> {
         let site = self.options.keeps_sites().then(site);
         self.log(Action::Allocate, claim.facts.address, *bytes, timeline.id);
         let note = (is_masked || site.is_some()).then_some(Note { site, is_masked });
-        Ok(self.pool.admit(claim, request.owner, note))
+        Ok(self.pool.admit(claim, note))
     }
 
     /// Poison lies between the guards and never on them, so that each finds its own kind of fault.
