@@ -3,12 +3,14 @@
 //!
 //! Always true: a free chunk is in a list of its own tier, and its stamp is within its lane's.
 
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use super::Want;
 use crate::base::addr::{QUANTUM, Span, round_up};
 use crate::heap::{ChunkId, Heap, ListId, ensure};
 use crate::order::lanes::{CLEAN, LaneId, Lanes, VACANT};
+use crate::order::timeline::Timeline;
 use crate::vm::{Hole, Tier};
 
 /// Stands for every list that is not open. It stays empty.
@@ -49,7 +51,7 @@ impl Reach {
     }
 }
 
-pub(super) struct FreeLists {
+pub(crate) struct FreeLists {
     /// Others change only its taken chunks.
     pub heap: Heap<Tag>,
     pub lanes: Lanes,
@@ -66,17 +68,17 @@ impl Default for FreeLists {
 
 impl FreeLists {
     #[inline(always)]
-    pub fn list(&self, lane: LaneId, tier: Tier) -> ListId {
+    pub(super) fn list(&self, lane: LaneId, tier: Tier) -> ListId {
         self.lanes[lane].lists[tier as usize]
     }
 
     #[inline(always)]
-    pub fn reach(&self, lane: LaneId, tier: Tier) -> Reach {
+    pub(super) fn reach(&self, lane: LaneId, tier: Tier) -> Reach {
         Reach([self.list(lane, tier), self.list(CLEAN, tier)])
     }
 
     /// A lane's free chunks of at least `size`.
-    pub fn chunks(&self, lane: LaneId, size: u64) -> impl Iterator<Item = (ChunkId, Tier)> {
+    pub(super) fn chunks(&self, lane: LaneId, size: u64) -> impl Iterator<Item = (ChunkId, Tier)> {
         let of =
             move |tier| self.heap.at_least(self.list(lane, tier), size).map(move |c| (c, tier));
         TIERS.into_iter().flat_map(of)
@@ -88,7 +90,7 @@ impl FreeLists {
 
     /// Takes from the best fit for `size` within reach, as much as it has up to `most`. Pins the lane.
     #[inline(always)]
-    pub fn take_best_fit(
+    pub(super) fn take_best_fit(
         &mut self,
         lane: LaneId,
         tier: Tier,
@@ -137,7 +139,7 @@ impl FreeLists {
     }
 
     /// Like `take_best_fit`, for any alignment.
-    pub fn take_aligned(&mut self, want: &Want, tier: Tier) -> Option<ChunkId> {
+    pub(super) fn take_aligned(&mut self, want: &Want, tier: Tier) -> Option<ChunkId> {
         let Want { size, align, lane, .. } = *want;
         let (heap, reach) = (&self.heap, self.reach(lane, tier));
         let best = |size| {
@@ -150,21 +152,21 @@ impl FreeLists {
         Some(self.take_from_run(fit, reach, size, align))
     }
 
-    pub fn take(&mut self, Hole { span, first, tier }: Hole) -> ChunkId {
+    pub(super) fn take(&mut self, Hole { span, first, tier }: Hole) -> ChunkId {
         let id = self.heap.take(first, span);
         *self.heap.tag_mut(id) = Tag { tier, ..Tag::default() };
         id
     }
 
     /// Adds a span as one taken chunk with no neighbours.
-    pub fn add(&mut self, span: Span, tier: Tier) -> ChunkId {
+    pub(super) fn add(&mut self, span: Span, tier: Tier) -> ChunkId {
         let id = self.heap.add_span(span);
         *self.heap.tag_mut(id) = Tag { tier, ..Tag::default() };
         id
     }
 
     /// Forgets a free chunk that has no neighbours.
-    pub fn remove(&mut self, id: ChunkId) -> Span {
+    pub(super) fn remove(&mut self, id: ChunkId) -> Span {
         let span = self.heap[id].span();
         let taken = self.heap.take(id, span);
         self.heap.remove_span(taken);
@@ -173,7 +175,7 @@ impl FreeLists {
 
     /// Frees a taken chunk into `lane`, behind that lane's `ticket`.
     #[cold]
-    pub fn give(&mut self, id: ChunkId, lane: LaneId, ticket: u64) {
+    pub(super) fn give(&mut self, id: ChunkId, lane: LaneId, ticket: u64) {
         let list = self.open(lane, self.heap[id].tag.tier, ticket);
         self.heap.free(id, list, ticket);
     }
@@ -214,8 +216,14 @@ impl FreeLists {
         self.close_empty(from);
     }
 
+    /// See [`Lanes::close`].
+    pub fn close_lane(&mut self, lane: LaneId) -> Option<Arc<Timeline>> {
+        self.close_empty(lane);
+        self.lanes.close(lane)
+    }
+
     /// Lets other lanes have the lists that this one does not need now.
-    pub fn close_empty(&mut self, lane: LaneId) {
+    fn close_empty(&mut self, lane: LaneId) {
         for list in &mut self.lanes[lane].lists {
             if *list != CLOSED && self.heap.is_empty(*list) {
                 self.spare.push(core::mem::replace(list, CLOSED));
@@ -223,7 +231,7 @@ impl FreeLists {
         }
     }
 
-    pub fn audit(&self) -> Result<(), &'static str> {
+    pub(super) fn audit(&self) -> Result<(), &'static str> {
         self.heap.audit()?;
         let mut closed = self.spare.iter().chain([&CLOSED]);
         ensure(closed.all(|&list| self.heap.is_empty(list)), "closed lists are empty")?;

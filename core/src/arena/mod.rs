@@ -25,7 +25,6 @@ mod source;
 mod stitch;
 mod supply;
 
-use alloc::sync::Arc;
 use core::iter::successors;
 
 pub use kind::AllocatorKind;
@@ -37,15 +36,14 @@ pub use slack::Slack;
 pub(crate) use source::{Plan, Retention, Room, Rounding, Source, Step, Want};
 
 use crate::base::addr::Span;
-use crate::heap::{Chunk, ChunkId, Heap, ensure};
-use crate::order::lanes::{LaneId, Lanes, VACANT};
-use crate::order::timeline::Timeline;
+use crate::heap::{Chunk, ChunkId, ensure};
+use crate::order::lanes::{LaneId, VACANT};
 use crate::vm::{Hole, PageTable, Tier};
 
 /// Always true: every byte of the table's pages is either free in one lane, or taken for one claim.
 #[derive(Default)]
 pub(crate) struct Arena {
-    lists: FreeLists,
+    pub lists: FreeLists,
     /// Pages come and go only by the methods in `supply`.
     pub table: PageTable,
     /// Requests up to this size look in the small tier first. If it `is_segregated`, they look nowhere
@@ -62,51 +60,16 @@ pub(crate) struct Arena {
 }
 
 impl Arena {
-    #[inline(always)]
-    pub fn heap(&self) -> &Heap<Tag> {
-        &self.lists.heap
-    }
-
-    /// For registering claims as blocks.
-    #[inline(always)]
-    pub fn heap_mut(&mut self) -> &mut Heap<Tag> {
-        &mut self.lists.heap
-    }
-
-    #[inline(always)]
-    pub fn lanes(&self) -> &Lanes {
-        &self.lists.lanes
-    }
-
-    pub fn lanes_mut(&mut self) -> &mut Lanes {
-        &mut self.lists.lanes
-    }
-
     /// A lane's free chunks, without the addresses that have no page.
     pub fn free_memory(&self, lane: LaneId) -> impl Iterator<Item = Span> {
-        let chunks = self.lists.chunks(lane, 0).map(|(id, _)| self.heap()[id].span());
+        let chunks = self.lists.chunks(lane, 0).map(|(id, _)| self.lists.heap[id].span());
         chunks.filter(move |span| lane != VACANT || self.table.pages().holds(span.start))
     }
 
     /// The same in bytes, over all the lanes that are `chosen`.
     pub fn free_bytes(&self, chosen: impl Fn(LaneId) -> bool) -> u64 {
-        let lanes = self.lanes().all().filter(|&(lane, _)| chosen(lane));
+        let lanes = self.lists.lanes.all().filter(|&(lane, _)| chosen(lane));
         lanes.flat_map(|(lane, _)| self.free_memory(lane)).map(Span::len).sum()
-    }
-
-    pub fn largest_free(&self, lane: LaneId) -> u64 {
-        self.lists.largest(lane)
-    }
-
-    /// Moves what `from` holds with a stamp up to `done` to the lane `to`.
-    pub fn sweep(&mut self, from: LaneId, done: u64, to: LaneId) {
-        self.lists.sweep(from, done, to);
-    }
-
-    /// See [`Lanes::close`].
-    pub fn close_lane(&mut self, lane: LaneId) -> Option<Arc<Timeline>> {
-        self.lists.close_empty(lane);
-        self.lanes_mut().close(lane)
     }
 
     /// Follows a trim, before which at most `peak` bytes were in use.
@@ -137,76 +100,70 @@ impl Arena {
         let may_spill = tier == Tier::Small && !self.is_segregated;
         let mut tiers = [tier].into_iter().chain(may_spill.then_some(Tier::Large));
         let (id, tag) = tiers.find_map(|tier| self.take_untagged(lane, tier, size, most))?;
-        *self.heap_mut().tag_mut(id) = tag;
+        *self.lists.heap.tag_mut(id) = tag;
         Some(id)
     }
 
-    /// Frees a claim without pieces into its own lane, behind the work queued there so far.
-    #[inline(always)]
-    pub fn free_plain(&mut self, id: ChunkId) {
-        self.lists.give_back(id);
-    }
-
-    /// The same for any claim.
+    /// Frees a claim into its own lane, behind the work queued there so far.
     pub fn free(&mut self, id: ChunkId) {
-        let lane = self.heap()[id].tag.lane;
-        self.free_into(id, lane, self.lanes()[lane].ticket());
+        let lane = self.lists.heap[id].tag.lane;
+        self.free_into(id, lane, self.lists.lanes[lane].ticket());
     }
 
     /// Frees a claim into `lane`, behind that lane's `ticket`.
     pub fn free_into(&mut self, id: ChunkId, lane: LaneId, ticket: u64) {
-        let Chunk { addr, tag, .. } = self.heap()[id];
+        let Chunk { addr, tag, .. } = self.lists.heap[id];
         self.lists.lanes[tag.lane].unpin();
         self.free_pieces(tag.piece.get().unwrap_or(id), lane, ticket);
         if tag.piece != ChunkId::NONE {
             self.table.views.leave(addr);
-            self.heap_mut().remove_span(id);
+            self.lists.heap.remove_span(id);
         }
     }
 
     fn free_pieces(&mut self, mut piece: ChunkId, lane: LaneId, ticket: u64) {
         while let Some(id) = piece.get() {
-            piece = self.heap()[id].tag.piece;
+            piece = self.lists.heap[id].tag.piece;
             self.lists.give(id, lane, ticket);
         }
     }
 
     /// Returns a claim for the same memory whose chunk starts at `addr`, which lies inside it.
     pub fn offset(&mut self, id: ChunkId, addr: u64) -> ChunkId {
-        let (span, tag) = (self.heap()[id].span(), self.heap()[id].tag);
+        let (span, tag) = (self.lists.heap[id].span(), self.lists.heap[id].tag);
         if addr == span.start {
             return id;
         }
-        tag.piece.get().inspect(|_| self.heap_mut().remove_span(id));
-        let record = self.heap_mut().add_span(Span { start: addr, ..span });
-        *self.heap_mut().tag_mut(record) = Tag { piece: tag.piece.get().unwrap_or(id), ..tag };
+        tag.piece.get().inspect(|_| self.lists.heap.remove_span(id));
+        let record = self.lists.heap.add_span(Span { start: addr, ..span });
+        *self.lists.heap.tag_mut(record) = Tag { piece: tag.piece.get().unwrap_or(id), ..tag };
         record
     }
 
     /// Frees what a claim at its home address has beyond `size`, which no work has used for it.
     pub fn shrink(&mut self, id: ChunkId, size: u64) {
-        let (whole, tag) = (self.heap()[id].size, self.heap()[id].tag);
+        let (whole, tag) = (self.lists.heap[id].size, self.lists.heap[id].tag);
         if whole > size && tag.piece == ChunkId::NONE {
-            let rest = self.heap_mut().split(id, size);
-            *self.heap_mut().tag_mut(rest) = tag;
-            self.lists.give(rest, tag.lane, self.lanes()[tag.lane].ticket());
+            let rest = self.lists.heap.split(id, size);
+            *self.lists.heap.tag_mut(rest) = tag;
+            self.lists.give(rest, tag.lane, self.lists.lanes[tag.lane].ticket());
         }
     }
 
     fn claim(&mut self, id: ChunkId, tag: Tag) -> ChunkId {
-        *self.heap_mut().tag_mut(id) = tag;
+        *self.lists.heap.tag_mut(id) = tag;
         self.lists.lanes[tag.lane].pin();
         id
     }
 
     /// Claims a chunk whose tag has its tier.
     fn claim_for(&mut self, id: ChunkId, want: &Want) -> ChunkId {
-        self.claim(id, Tag { lane: want.lane, ..self.heap()[id].tag })
+        self.claim(id, Tag { lane: want.lane, ..self.lists.heap[id].tag })
     }
 
     /// Claims a block at `addr` in a view, whose home chunks start with `piece`.
     pub fn claim_in_view(&mut self, addr: u64, piece: ChunkId, want: &Want) -> ChunkId {
-        let id = self.heap_mut().add_span(Span::at(addr, want.size));
+        let id = self.lists.heap.add_span(Span::at(addr, want.size));
         self.claim(id, Tag { lane: want.lane, piece, ..Tag::default() })
     }
 }
@@ -261,8 +218,8 @@ impl Arena {
     /// For sources whose blocks are spans of their own, and so never merge: takes a free one of the
     /// very size from `lane`, or carves one if that is the vacant lane.
     fn take_whole(&mut self, want: &Want, lane: LaneId) -> Option<ChunkId> {
-        let fit = self.heap().best_fit(self.lists.list(lane, Tier::Large), want.size);
-        let fit = fit.filter(|&id| lane == VACANT || self.heap()[id].size == want.size)?;
+        let fit = self.lists.heap.best_fit(self.lists.list(lane, Tier::Large), want.size);
+        let fit = fit.filter(|&id| lane == VACANT || self.lists.heap[id].size == want.size)?;
         let span = self.lists.remove(fit);
         if span.len() > want.size {
             let rest = self.lists.add(Span { start: span.start + want.size, ..span }, Tier::Large);
@@ -275,7 +232,7 @@ impl Arena {
     /// Checks the books. `claims` are all that there are if `is_all`, and otherwise some.
     pub fn audit(&self, claims: &[ChunkId], is_all: bool) -> Result<(), &'static str> {
         self.lists.audit()?;
-        let (heap, views) = (self.heap(), &self.table.views);
+        let (heap, views) = (&self.lists.heap, &self.table.views);
         let (mut bytes, mut in_views) = (0, 0);
         for claim in claims.iter().map(|&id| &heap[id]) {
             let pieces = successors(claim.tag.piece.get(), |&id| heap[id].tag.piece.get());

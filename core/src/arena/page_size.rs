@@ -3,8 +3,9 @@
 //! The driver charges by the page and not by the byte, while a page that is partly in use cannot move.
 //! So pages follow the size of the pool and of its blocks, and shrink where memory may run out.
 
-use super::Room;
+use super::{Arena, Room};
 use crate::base::addr::mib;
+use crate::vm::Tier;
 
 /// A page is this fraction of its tier, or this of its request if that is more.
 const PAGES_IN_TIER: u64 = 96;
@@ -28,38 +29,30 @@ const STEPS_BACK: u64 = 64;
 const PAGES_IN_DEVICE: u64 = 256;
 const PAGES_WHEN_SHORT: u64 = 4096;
 
-/// What the sizes depend on.
-pub(super) struct Growth {
-    pub request: u64,
-    pub largest_request: u64,
-    /// The tier's bytes, and the most that was taken of them before the last trim.
-    pub held: u64,
-    pub held_before: u64,
-    /// What is left of the slack.
-    pub spare: u64,
-    pub move_calls: u64,
-}
-
-impl Growth {
-    /// Returns the least to take at a time, and the largest page.
-    pub fn sizes(&self, room: &Room) -> (u64, u64) {
-        let Self { request, held, .. } = *self;
-        let early =
-            (self.largest_request / PAGES_IN_REQUEST).min(EARLY_PAGE).min(held / FEWEST_PAGES);
-        let (share, of_request) = match self.move_calls {
+impl Arena {
+    /// For a growth of `tier` by a request of `request` bytes, while the slack has `spare` left. Returns
+    /// the least to take at a time, and the largest page.
+    pub(super) fn growth(&self, tier: Tier, request: u64, spare: u64, room: &Room) -> (u64, u64) {
+        let held = self.held_in(tier);
+        let (largest_request, held_before, move_calls) = match tier {
+            Tier::Large => (self.largest_request, self.peak_before_trim, self.moves.total_calls()),
+            Tier::Small => (0, 0, u64::MAX),
+        };
+        let early = (largest_request / PAGES_IN_REQUEST).min(EARLY_PAGE).min(held / FEWEST_PAGES);
+        let (share, of_request) = match move_calls {
             ..=FEW_CALLS => (held / PAGES_WITHOUT_MOVES, request.min(held / FEWEST_PAGES)),
             _ => (held / PAGES_IN_TIER, 0),
         };
         // Only requests that can share a page gain by it.
-        let shared = Some(early.max(share.min(self.spare))).filter(|&ahead| ahead >= request);
-        let back = (self.held_before / STEPS_BACK).min(self.held_before.saturating_sub(held));
+        let shared = Some(early.max(share.min(spare))).filter(|&ahead| ahead >= request);
+        let back = (held_before / STEPS_BACK).min(held_before.saturating_sub(held));
         let page = [early, share, of_request, request / PAGES_IN_REQUEST, back];
 
         let left = if room.is_limited { 0.0 } else { room.left() as f64 / room.ceiling as f64 };
         let cap = ((room.ceiling / PAGES_IN_DEVICE) as f64 * left * left) as u64;
         let mut cap = cap.max(room.ceiling / PAGES_WHEN_SHORT);
-        if held.max(self.held_before) < SMALL_JOB && room.frees * 4 > room.allocations {
-            cap = cap.min((held / PAGES_IN_TIER).max(self.largest_request / SMALL_JOB_PAGES));
+        if held.max(held_before) < SMALL_JOB && room.frees * 4 > room.allocations {
+            cap = cap.min((held / PAGES_IN_TIER).max(largest_request / SMALL_JOB_PAGES));
         }
         (shared.unwrap_or(0).max(back).min(cap), page.into_iter().fold(0, u64::max).min(cap))
     }

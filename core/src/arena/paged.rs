@@ -3,7 +3,6 @@
 use alloc::vec::Vec;
 
 use super::holes::run_start;
-use super::page_size::Growth;
 use super::stitch::choose_pieces;
 use super::{Arena, Plan, Room, Slack, Source, Step, Want};
 use crate::base::addr::{Span, round_down, round_up};
@@ -42,7 +41,7 @@ impl Paged {
     /// The site at which the least growth makes room. The candidates are the ends of the listed holes,
     /// and the smallest vacancy that is enough by itself.
     fn best_site(&self, arena: &Arena, want: &Want, tier: Tier) -> Site {
-        let (lists, heap) = (&arena.lists, arena.heap());
+        let (lists, heap) = (&arena.lists, &arena.lists.heap);
         let (vacant, reach) = (lists.list(VACANT, tier), lists.reach(want.lane, tier));
         let ends = arena.holes.runs.iter().filter_map(|&Hole { first: mut id, .. }| {
             while reach.has(heap, id) {
@@ -73,22 +72,15 @@ impl Paged {
                 };
                 return Step::Range { least, wanted: round_up(wanted, self.granule), tier };
             };
-            let (held, is_large) = (arena.held_in(tier), tier == Tier::Large);
             arena.largest_request = arena.largest_request.max(want.size);
-            arena.is_segregated |= is_large;
-            let growth = Growth {
-                request: want.size,
-                largest_request: if is_large { arena.largest_request } else { 0 },
-                held,
-                held_before: if is_large { arena.peak_before_trim } else { 0 },
-                spare,
-                move_calls: if is_large { arena.moves.total_calls() } else { u64::MAX },
+            arena.is_segregated |= tier == Tier::Large;
+            let (ahead, page_size) = match self.page_size {
+                Some(page_size) => (page_size.min(arena.held_in(tier) / 4), page_size),
+                None => arena.growth(tier, want.size, spare, room),
             };
-            let chosen = self.page_size.map(|page_size| (page_size.min(held / 4), page_size));
-            let (ahead, page_size) = chosen.unwrap_or_else(|| growth.sizes(room));
             let ahead = if room.was_refused { 0 } else { ahead.min(room.left()) };
             let size = round_down(ahead, self.granule).max(least);
-            let vacancy = arena.heap()[id].span();
+            let vacancy = arena.lists.heap[id].span();
             let span = Span::at(vacancy.start, size).intersect(vacancy);
             let chunk = arena.lists.take(Hole { span, first: id, tier });
             Step::Pages { chunk, span, page_size: round_up(page_size.max(1), self.granule) }

@@ -16,8 +16,8 @@ impl Arena {
     }
 
     pub fn add_pages(&mut self, chunk: ChunkId, pages: Vec<Page>, want: &Want) {
-        if self.heap()[chunk].tag.tier == Tier::Small {
-            self.small_bytes += self.heap()[chunk].size;
+        if self.lists.heap[chunk].tag.tier == Tier::Small {
+            self.small_bytes += self.lists.heap[chunk].size;
         }
         pages.into_iter().for_each(|page| self.table.add_page(page));
         self.lists.give(chunk, want.destination(), 0);
@@ -42,29 +42,29 @@ impl Arena {
     /// Frees the pieces of a view that could not be mapped.
     pub fn cancel_view(&mut self, piece: ChunkId, want: &Want) {
         // Their stamps are gone, but none was later than this.
-        self.free_pieces(piece, want.lane, self.lanes()[want.lane].ticket());
+        self.free_pieces(piece, want.lane, self.lists.lanes[want.lane].ticket());
     }
 
     /// Takes a free block out of `lane` and of the books, for the caller to give to the driver. The lane
     /// stays open until `settle_withdrawal`.
     pub fn withdraw(&mut self, lane: LaneId) -> Option<Page> {
         let (id, _) = self.lists.chunks(lane, 0).next()?;
-        self.lanes_mut()[lane].pin();
+        self.lists.lanes[lane].pin();
         let span = self.lists.remove(id);
         self.table.remove_region(span.start)
     }
 
     /// Takes back a block that the driver did not take.
     pub fn settle_withdrawal(&mut self, lane: LaneId, refused: Option<Page>) {
-        self.lanes_mut()[lane].unpin();
+        self.lists.lanes[lane].unpin();
         if let Some(region) = refused {
-            self.add_region(region, lane, self.lanes()[lane].ticket());
+            self.add_region(region, lane, self.lists.lanes[lane].ticket());
         }
     }
 
     /// Queues the release of the whole pages in a clean chunk.
     pub(super) fn release_pages_in(&mut self, id: ChunkId, tier: Tier) {
-        let span = self.table.pages().inner(self.heap()[id].span());
+        let span = self.table.pages().inner(self.lists.heap[id].span());
         if span.len() > 0 {
             self.small_bytes -= if tier == Tier::Small { span.len() } else { 0 };
             self.table.release_pages(span);
@@ -77,11 +77,11 @@ impl Arena {
     /// Queues the release of every region in which all is clean or uncarved, in chunks of at least `least`.
     pub(super) fn release_idle_regions(&mut self, least: u64) {
         let idle = self.lists.chunks(CLEAN, least).chain(self.lists.chunks(VACANT, least));
-        let region_of = |(id, _)| (self.table.pages().outer(self.heap()[id].span()), id);
+        let region_of = |(id, _)| (self.table.pages().outer(self.lists.heap[id].span()), id);
         let mut idle: Vec<(Span, ChunkId)> = idle.map(region_of).collect();
         idle.sort_unstable_by_key(|(region, _)| region.start);
         for chunks in idle.chunk_by(|a, b| a.0 == b.0) {
-            let bytes: u64 = chunks.iter().map(|&(_, id)| self.heap()[id].size).sum();
+            let bytes: u64 = chunks.iter().map(|&(_, id)| self.lists.heap[id].size).sum();
             if bytes == chunks[0].0.len() {
                 chunks.iter().for_each(|&(_, id)| _ = self.lists.remove(id));
                 self.table.release_pages(chunks[0].0);
@@ -92,7 +92,8 @@ impl Arena {
     /// Queues the release of the ranges that hold no page.
     pub fn release_empty_ranges(&mut self) {
         for (id, _) in self.lists.chunks(VACANT, 0).collect::<Vec<_>>() {
-            if self.heap()[id].is_whole_span() && !self.table.pages().holds(self.heap()[id].addr) {
+            let chunk = &self.lists.heap[id];
+            if chunk.is_whole_span() && !self.table.pages().holds(chunk.addr) {
                 self.table.release_range(self.lists.remove(id));
             }
         }

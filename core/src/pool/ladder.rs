@@ -75,7 +75,8 @@ impl Pool {
                 }
             }
             refuse_visitor()?;
-            let mut attempt = Attempt::new(self, shard, Want { lane, ..want }, Some(request))?;
+            let mut attempt =
+                Attempt::new(self, shard, Want { lane, ..want })?.on(&*request.timeline.stream);
             let (ceiling, mut before) = (attempt.ceiling(), (0, 0));
             if want.size <= ceiling {
                 for rung in LADDER {
@@ -120,8 +121,8 @@ impl Pool {
     fn revoke_headroom(&self) -> bool {
         let revoke = |Shard { arena, blocks, .. }: &mut Shard| {
             let had_some = arena.headroom.revoke();
-            for id in Vec::from_iter(arena.heap().registered().take_while(|_| had_some)) {
-                arena.shrink(id, blocks.size_for(arena.heap()[id].word()));
+            for id in Vec::from_iter(arena.lists.heap.registered().take_while(|_| had_some)) {
+                arena.shrink(id, blocks.size_for(arena.lists.heap[id].word()));
             }
             had_some
         };

@@ -101,7 +101,7 @@ impl Pool {
     }
 
     pub fn regions(&self) -> &Regions {
-        self.mapper.regions()
+        &self.mapper.regions
     }
 
     fn ceiling(&self) -> u64 {

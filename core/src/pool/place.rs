@@ -1,11 +1,12 @@
 //! Takes the steps that the source plans, until a request is served or stuck.
 
 use super::ladder::Placed;
-use super::{Pool, Request, Shard, Users};
+use super::{Pool, Shard, Users};
 use crate::arena::{AllocatorKind, Plan, Room, Step, Want};
 use crate::base::addr::{QUANTUM, round_up};
 use crate::base::error::{DeviceError, DeviceErrorKind, Result};
 use crate::base::sync::Lock;
+use crate::device::DeviceStream;
 use crate::heap::ChunkId;
 use crate::order::lanes::{CLEAN, LaneId, VACANT};
 use crate::vm::{Refusal, Release, Tier, Turn};
@@ -16,8 +17,8 @@ pub(super) struct Attempt<'a, 'r> {
     pub pool: &'a Pool,
     pub shard: &'a Lock<Shard>,
     pub want: Want,
-    /// `None` for a preallocation.
-    request: Option<&'r Request<'r>>,
+    /// The request's, if blocks come from the driver's pool.
+    stream: Option<&'r dyn DeviceStream>,
     room: Room,
     /// The most that the device is known to give. Below the ceiling only after a refusal.
     proven: u64,
@@ -25,17 +26,17 @@ pub(super) struct Attempt<'a, 'r> {
 }
 
 impl<'a, 'r> Attempt<'a, 'r> {
-    pub fn new(
-        pool: &'a Pool,
-        shard: &'a Lock<Shard>,
-        want: Want,
-        request: Option<&'r Request<'r>>,
-    ) -> Result<Self> {
+    pub fn new(pool: &'a Pool, shard: &'a Lock<Shard>, want: Want) -> Result<Self> {
         let may_move = pool.config.paged && !want.is_private && want.align <= pool.config.granule();
         let room = Room { ceiling: u64::MAX, may_move, ..Room::default() };
+        let (stream, proven) = (None, u64::MAX);
         let mut attempt =
-            Self { pool, shard, want, request, room, proven: u64::MAX, is_on_side_stream: false };
+            Self { pool, shard, want, stream, room, proven, is_on_side_stream: false };
         attempt.read_budget().map(|()| attempt)
+    }
+
+    pub fn on(self, stream: &'r dyn DeviceStream) -> Self {
+        Self { stream: self.pool.mapper.driver_pool().and(Some(stream)), ..self }
     }
 
     pub fn elsewhere(&self, shard: &'a Lock<Shard>, lane: LaneId) -> Self {
@@ -61,8 +62,8 @@ impl<'a, 'r> Attempt<'a, 'r> {
     fn read_budget(&mut self) -> Result<()> {
         let room = &mut self.room;
         self.pool.budget.with(|budget| {
-            (room.ceiling, room.is_limited) =
-                (room.ceiling.min(budget.ceiling), budget.limit.is_some());
+            room.ceiling = room.ceiling.min(budget.ceiling);
+            room.is_limited = budget.limit.is_some();
             room.may_move &= !budget.is_visited;
             budget.check_usable()
         })
@@ -97,8 +98,8 @@ impl<'a, 'r> Attempt<'a, 'r> {
                 Plan::Step(step) => step,
                 other => return Ok(other),
             };
-            let (is_view, is_block) =
-                (matches!(step, Step::View { .. }), matches!(step, Step::Block { .. }));
+            let is_view = matches!(step, Step::View { .. });
+            let is_block = matches!(step, Step::Block { .. });
             let has_other_tier = matches!(step, Step::Range { tier: Tier::Small, .. });
             let Refusal { error, undo, granted, refused } = match self.take_step(turn, step) {
                 Ok(None) => {
@@ -165,14 +166,11 @@ impl<'a, 'r> Attempt<'a, 'r> {
                 return Ok(Some(claim));
             }
             Step::Block { size } => {
-                let ordered = self.request.filter(|_| self.pool.mapper.driver_pool().is_some());
-                let stream = ordered.map(|request| &*request.timeline.stream);
-                self.is_on_side_stream = match stream {
-                    Some(stream) => want.is_private || stream.capture()?.is_some(),
-                    None => false,
-                };
-                let region =
-                    turn.allocate(size, QUANTUM, stream.filter(|_| !self.is_on_side_stream))?;
+                if let Some(stream) = self.stream {
+                    self.is_on_side_stream = want.is_private || stream.capture()?.is_some();
+                }
+                let stream = self.stream.filter(|_| !self.is_on_side_stream);
+                let region = turn.allocate(size, QUANTUM, stream)?;
                 return Ok(Some(shard.with(|shard| shard.arena.add_block(region, want))));
             }
         }
@@ -198,7 +196,7 @@ impl Pool {
         let size =
             round_up(self.config.choices.preallocate, self.config.granule()).min(self.ceiling());
         let want = Want { size, bytes: size, align: QUANTUM, lane: CLEAN, ..Want::default() };
-        let mut attempt = Attempt::new(self, self.shards.first(), want, None)?;
+        let mut attempt = Attempt::new(self, self.shards.first(), want)?;
         match self.mapper.driver_pool() {
             _ if size == 0 => Ok(()),
             Some(driver_pool) => driver_pool.preallocate(size),

@@ -46,18 +46,18 @@ type Outstanding = (Vec<(LaneId, Fence)>, Vec<Fence>);
 impl Shard {
     fn outstanding(&mut self, scope: Scope, depth: usize) -> Outstanding {
         self.settle(depth, |_, entry| entry.if_done());
-        let (arena, mut lanes) = (&mut self.arena, Vec::new());
-        for _ in 0..arena.lanes().queued().min(depth) {
-            let Some(id) = arena.lanes_mut().next_queued() else { break };
-            if arena.largest_free(id) == 0 {
-                arena.sweep(id, 0, CLEAN);
+        let (lists, mut lanes) = (&mut self.arena.lists, Vec::new());
+        for _ in 0..lists.lanes.queued().min(depth) {
+            let Some(id) = lists.lanes.next_queued() else { break };
+            if lists.largest(id) == 0 {
+                lists.sweep(id, 0, CLEAN);
             } else {
-                let ticket = *arena.lanes()[id].stamps().end();
-                lanes.extend(scope.fence(arena.lanes_mut(), id, ticket));
+                let ticket = *lists.lanes[id].stamps().end();
+                lanes.extend(scope.fence(&mut lists.lanes, id, ticket));
             }
         }
         let entries = || self.deferred.entries().take(depth).filter(|e| !e.users.has_graph());
-        lanes.extend(entries().filter_map(|e| scope.fence(arena.lanes_mut(), e.lane, e.ticket)));
+        lanes.extend(entries().filter_map(|e| scope.fence(&mut lists.lanes, e.lane, e.ticket)));
         let users = entries().flat_map(|entry| &entry.users.fences);
         let fences = Fence::latest(lanes.iter().map(|(_, fence)| fence).chain(users));
         (lanes, fences)
@@ -65,8 +65,9 @@ impl Shard {
 
     /// Moves what `lane` freed up to the `ticket` of `timeline`, if it still is a shared lane of that.
     fn sweep(&mut self, lane: LaneId, timeline: &Arc<Timeline>, ticket: u64, to: LaneId) {
-        if self.arena.lanes()[lane].follows(timeline) && self.arena.lanes_mut().is_shared(lane) {
-            self.arena.sweep(lane, ticket, to);
+        let lists = &mut self.arena.lists;
+        if lists.lanes[lane].follows(timeline) && lists.lanes.is_shared(lane) {
+            lists.sweep(lane, ticket, to);
         }
     }
 }
@@ -149,10 +150,10 @@ pub(super) fn borrow<T>(
                 shard.sweep(*lender, &fence.timeline, fence.ticket, lane);
             }
             shard.settle(ALL, |arena, entry| {
-                let own = arena.lanes()[entry.lane].fence(entry.ticket);
+                let own = arena.lists.lanes[entry.lane].fence(entry.ticket);
                 let is_free = entry.users.fences.iter().chain(&own).all(is_ordered)
                     && !entry.users.has_graph();
-                (is_free && arena.lanes_mut().is_shared(entry.lane))
+                (is_free && arena.lists.lanes.is_shared(entry.lane))
                     .then(|| (lane, timeline.ticket()))
             });
         });

@@ -78,7 +78,7 @@ impl Pool {
         // A visitor's thread has the turn already.
         if self.config.source.retention() == Retention::UntilIdle && refuse_visitor().is_ok() {
             self.collect(shard, Scope::All, DEPTH)?;
-            if shard.with(|shard| shard.arena.largest_free(CLEAN) > 0) {
+            if shard.with(|shard| shard.arena.lists.largest(CLEAN) > 0) {
                 self.release_clean(shard)?;
             }
         }
@@ -91,8 +91,8 @@ impl Pool {
         let shard = self.shards.first();
         // A block leaves the books first, since the driver may give its address out again at once.
         let withdraw = |shard: &mut Shard| {
-            (!shard.is_lost() && shard.arena.lanes_mut().is_shared(lane)).then_some(())?;
-            Some((shard.arena.withdraw(lane)?, shard.arena.lanes()[lane].timeline().cloned()))
+            (!shard.is_lost() && shard.arena.lists.lanes.is_shared(lane)).then_some(())?;
+            Some((shard.arena.withdraw(lane)?, shard.arena.lists.lanes[lane].timeline().cloned()))
         };
         while let Some((block, timeline)) = shard.with(withdraw) {
             let stream = timeline.as_ref().map(|timeline| &*timeline.stream);
@@ -132,7 +132,7 @@ impl Drop for Pool {
         let (mut releases, mut graphs) = (Vec::new(), Vec::new());
         self.shards.each(|Shard { arena, deferred, .. }| {
             releases.extend(arena.table.release_all());
-            let kept = arena.lanes().all().flat_map(|(_, lane)| lane.keepers());
+            let kept = arena.lists.lanes.all().flat_map(|(_, lane)| lane.keepers());
             let used = deferred.entries().flat_map(|entry| &entry.users.graphs);
             graphs.extend(kept.chain(used.map(|graph| &graph.alive)).cloned());
         });

@@ -188,7 +188,7 @@ impl Pool {
             .call_once(|| Box::new(Lock::new(Shard::new(&self.config))));
         let _ = shards.mode.compare_exchange(SINGLE, SPLIT, AcqRel, Acquire);
         shard.with(|shard| {
-            let lanes = shard.arena.lanes_mut();
+            let lanes = &mut shard.arena.lists.lanes;
             let lane = lanes.open_unnamed(timeline);
             let set = |base| timeline.route.compare_exchange(0, base + index, AcqRel, Acquire).ok();
             if lane.0.checked_mul(SHARDS).and_then(set).is_none() {

@@ -92,9 +92,9 @@ impl fmt::Display for Stats {
 impl Pool {
     pub fn stats(&self) -> Stats {
         let of = |shard: &mut Shard| {
-            let shared = shard.arena.lanes().all().filter(|(_, l)| l.private_key().is_none());
+            let shared = shard.arena.lists.lanes.all().filter(|(_, l)| l.private_key().is_none());
             let largest =
-                shared.filter(|(id, _)| *id != VACANT).map(|(id, _)| shard.arena.largest_free(id));
+                shared.filter(|(id, _)| *id != VACANT).map(|(id, _)| shard.arena.lists.largest(id));
             Stats { largest_free_block: largest.fold(0, u64::max), ..shard.blocks.stats() }
         };
         let sum = self.shards.all().map(|shard| shard.with(of)).fold(Stats::default(), Stats::add);

@@ -16,13 +16,14 @@ use crate::order::timeline::{Fence, Timeline};
 const LOOK_BACK: usize = 16;
 
 fn with_timeline(shard: &Shard, lane: LaneId) -> Option<(LaneId, Arc<Timeline>)> {
-    Some((lane, shard.arena.lanes()[lane].timeline()?.clone()))
+    Some((lane, shard.arena.lists.lanes[lane].timeline()?.clone()))
 }
 
 impl Pool {
     /// The lane and timeline of the stream with this backend id, if the pool knows it.
     pub fn stream_lane(&self, id: u64) -> Option<(LaneId, Arc<Timeline>)> {
-        self.shards.first().with(|shard| with_timeline(shard, shard.arena.lanes().find(id, None)?))
+        let find = |s: &mut Shard| with_timeline(s, s.arena.lists.lanes.find(id, None)?);
+        self.shards.first().with(find)
     }
 
     /// The same, made now if the stream is new.
@@ -33,14 +34,14 @@ impl Pool {
         }
         self.close_lanes(LOOK_BACK)?;
         Ok(self.shards.first().with(|shard| {
-            let lane = shard.arena.lanes_mut().open(&fresh, None);
+            let lane = shard.arena.lists.lanes.open(&fresh, None);
             with_timeline(shard, lane).unwrap_or((lane, fresh.clone()))
         }))
     }
 
     /// A fence behind all work queued so far, on every stream.
     pub fn all_fences(&self) -> Vec<Fence> {
-        self.shards.first().with(|shard| shard.arena.lanes().all_fences())
+        self.shards.first().with(|shard| shard.arena.lists.lanes.all_fences())
     }
 
     /// Looks at `count` lanes, and lets go of those with no handle, no block and no unfinished free.
@@ -50,22 +51,22 @@ impl Pool {
             self.collect(shard, Scope::Abandoned, count)?;
             let is_first = core::ptr::eq(shard, self.shards.first());
             let closed: Vec<Arc<Timeline>> = shard.with(|Shard { arena, .. }| {
-                let slots = arena.lanes_mut().next_slots(count);
+                let slots = arena.lists.lanes.next_slots(count);
                 let close = |id| {
                     // Once it has a route, and only its two lanes hold it, nobody can be following that.
                     let is_idle = |t: &&Arc<Timeline>| {
                         is_first && t.route.load(Acquire) != 0 && Arc::strong_count(t) == 2
                     };
-                    let idle = arena.lanes()[id].timeline().filter(is_idle);
+                    let idle = arena.lists.lanes[id].timeline().filter(is_idle);
                     routes.extend(idle.map(|timeline| timeline.route.swap(0, AcqRel)));
-                    arena.close_lane(id)
+                    arena.lists.close_lane(id)
                 };
                 slots.filter_map(close).collect()
             });
             // Outside the lock, since this may destroy the driver's stream.
             drop(closed);
             for (shard, lane) in routes.into_iter().map(|route| self.shards.follow(route)) {
-                shard.with(|shard| shard.arena.lanes_mut()[lane].unpin());
+                shard.with(|shard| shard.arena.lists.lanes[lane].unpin());
             }
         }
         Ok(())
@@ -84,9 +85,9 @@ impl Pool {
             return allocate(lane);
         }
         self.close_lanes(LOOK_BACK)?;
-        let lane = shard.with(|shard| shard.arena.lanes_mut().open_unnamed(request.timeline));
+        let lane = shard.with(|shard| shard.arena.lists.lanes.open_unnamed(request.timeline));
         let result = allocate(lane);
-        shard.with(|shard| shard.arena.lanes_mut()[lane].unpin());
+        shard.with(|shard| shard.arena.lists.lanes[lane].unpin());
         result
     }
 
@@ -98,12 +99,12 @@ impl Pool {
         allocate: impl FnOnce(LaneId) -> Result<u64>,
     ) -> Result<u64> {
         let shard = self.shards.first();
-        if shard.with(|shard| shard.arena.lanes().find(timeline.id, Some(pool.0))).is_none() {
+        if shard.with(|shard| shard.arena.lists.lanes.find(timeline.id, Some(pool.0))).is_none() {
             self.observe(self.close_lanes(LOOK_BACK))?;
         }
-        let id = shard.with(|shard| shard.arena.lanes_mut().pin_private(timeline, pool));
+        let id = shard.with(|shard| shard.arena.lists.lanes.pin_private(timeline, pool));
         let result = allocate(id);
-        shard.with(|shard| shard.arena.lanes_mut()[id].unpin());
+        shard.with(|shard| shard.arena.lists.lanes[id].unpin());
         result
     }
 }

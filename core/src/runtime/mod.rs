@@ -208,9 +208,8 @@ impl Runtime {
     /// Makes a pool for raw allocations during a capture. Call it before the capture begins: it
     /// records where every stream stands, so that the capture can reuse what they have freed.
     pub fn private_pool(&self) -> Result<PrivatePool> {
-        self.shared
-            .pool
-            .observe(self.shared.pool.all_fences().iter().try_for_each(Fence::record))?;
+        let pool = &self.shared.pool;
+        pool.observe(pool.all_fences().iter().try_for_each(Fence::record))?;
         Ok(PrivatePool::new(self.shared.clone()))
     }
 

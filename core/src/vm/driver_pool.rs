@@ -21,7 +21,7 @@ pub(crate) struct StreamOrderedPool {
     /// stream they would become nodes of the graph.
     side: Arc<Timeline>,
     /// As the driver last said.
-    reserved: Lock<Reserved>,
+    pub(super) reserved: Lock<Reserved>,
 }
 
 impl StreamOrderedPool {
@@ -77,10 +77,6 @@ impl StreamOrderedPool {
         let usage = self.driver.usage()?;
         self.reserved.with(|reserved| reserved.set(usage.reserved));
         Ok(usage)
-    }
-
-    pub(super) fn reserved(&self) -> &Lock<Reserved> {
-        &self.reserved
     }
 
     /// Waits for `streams`, since any may have frees queued. Returns the bytes released.

@@ -69,7 +69,7 @@ impl Reserved {
 pub(crate) struct Mapper {
     device: Arc<dyn DeviceMemory>,
     granule: u64,
-    regions: Regions,
+    pub regions: Regions,
     /// Where there is one, regions are its allocations.
     driver_pool: Option<StreamOrderedPool>,
     reserved: Lock<Reserved>,
@@ -94,10 +94,6 @@ impl Mapper {
         self.turn.with(|()| act(&Turn(self)))
     }
 
-    pub fn regions(&self) -> &Regions {
-        &self.regions
-    }
-
     pub fn driver_pool(&self) -> Option<&StreamOrderedPool> {
         self.driver_pool.as_ref()
     }
@@ -117,7 +113,7 @@ impl Mapper {
     }
 
     fn figures(&self) -> &Lock<Reserved> {
-        self.driver_pool().map_or(&self.reserved, StreamOrderedPool::reserved)
+        self.driver_pool().map_or(&self.reserved, |pool| &pool.reserved)
     }
 
     fn count(&self, gained: u64, lost: u64) {
