@@ -9,8 +9,9 @@ const FOLDERS: [&str; 12] = [
     "transfer", "runtime",
 ];
 
-const CUDA_MODULES: [&str; 11] = [
+const CUDA_MODULES: [&str; 12] = [
     "error",
+    "stub",
     "library",
     "driver",
     "peers",
