@@ -53,7 +53,7 @@ impl Reach {
 
 pub(crate) struct FreeLists {
     /// Others change only its taken chunks.
-    pub heap: Heap<Tag>,
+    pub(super) heap: Heap<Tag>,
     pub lanes: Lanes,
     spare: Vec<ListId>,
 }

@@ -36,7 +36,7 @@ pub use slack::Slack;
 pub(crate) use source::{Plan, Retention, Room, Rounding, Source, Step, Want};
 
 use crate::base::addr::Span;
-use crate::heap::{Chunk, ChunkId, ensure};
+use crate::heap::{Chunk, ChunkId, Heap, ensure};
 use crate::order::lanes::{LaneId, VACANT};
 use crate::vm::{Hole, PageTable, Tier};
 
@@ -60,6 +60,28 @@ pub(crate) struct Arena {
 }
 
 impl Arena {
+    /// Only to read: memory changes hands by claims alone.
+    #[inline(always)]
+    pub fn heap(&self) -> &Heap<Tag> {
+        &self.lists.heap
+    }
+
+    /// See [`Heap::register`].
+    #[inline(always)]
+    pub fn register(&mut self, claim: ChunkId, stamp: u64, word: u64, tag: Tag) {
+        self.lists.heap.register(claim, stamp, word, tag);
+    }
+
+    #[inline(always)]
+    pub fn unregister(&mut self, addr: u64, accept: impl Fn(&Tag) -> bool) -> Option<ChunkId> {
+        self.lists.heap.unregister(addr, accept)
+    }
+
+    /// Keeps the warm path from freeing a block.
+    pub fn leave_warm_path(&mut self, block: ChunkId) {
+        self.lists.heap.tag_mut(block).plain_owner = None;
+    }
+
     /// A lane's free chunks, without the addresses that have no page.
     pub fn free_memory(&self, lane: LaneId) -> impl Iterator<Item = Span> {
         let chunks = self.lists.chunks(lane, 0).map(|(id, _)| self.lists.heap[id].span());

@@ -139,8 +139,8 @@ impl Blocks {
         self.in_use.add(size);
         self.requested.add(bytes);
         raise(&mut self.largest, size);
-        let addr = arena.lists.heap[id].addr;
-        arena.lists.heap.register(id, self.allocations + self.id_offset, bytes, tag);
+        let addr = arena.heap()[id].addr;
+        arena.register(id, self.allocations + self.id_offset, bytes, tag);
         addr
     }
 
@@ -151,8 +151,8 @@ impl Blocks {
         addr: u64,
         owner: Owner,
     ) -> Option<(ChunkId, u64)> {
-        let id = arena.lists.heap.unregister(addr, |tag| tag.owner == owner)?;
-        let size = self.size_for(arena.lists.heap[id].word());
+        let id = arena.unregister(addr, |tag| tag.owner == owner)?;
+        let size = self.size_for(arena.heap()[id].word());
         self.count_out(arena, id, size);
         Some((id, size))
     }
@@ -160,14 +160,14 @@ impl Blocks {
     /// The same if the block is plain, and so rounded up only to a quantum.
     #[inline(always)]
     pub fn dismiss_plain(&mut self, arena: &mut Arena, addr: u64, owner: Owner) -> Option<ChunkId> {
-        let id = arena.lists.heap.unregister(addr, |tag| tag.plain_owner == Some(owner))?;
-        self.count_out(arena, id, self.rounding.to_unit(arena.lists.heap[id].word()));
+        let id = arena.unregister(addr, |tag| tag.plain_owner == Some(owner))?;
+        self.count_out(arena, id, self.rounding.to_unit(arena.heap()[id].word()));
         Some(id)
     }
 
     #[inline(always)]
     fn count_out(&mut self, arena: &mut Arena, id: ChunkId, size: u64) {
-        let (bytes, stamp) = (arena.lists.heap[id].word(), arena.lists.heap[id].stamp);
+        let (bytes, stamp) = (arena.heap()[id].word(), arena.heap()[id].stamp);
         self.live.now -= 1;
         self.in_use.now -= size;
         self.requested.now -= bytes;
@@ -176,7 +176,7 @@ impl Blocks {
     }
 
     pub fn extra_mut(&mut self, arena: &mut Arena, id: ChunkId) -> &mut Extra {
-        arena.lists.heap.tag_mut(id).plain_owner = None;
+        arena.leave_warm_path(id);
         self.extras.entry(id).or_default()
     }
 
@@ -187,7 +187,7 @@ impl Blocks {
 
     /// Of a live block, or of one that was just dismissed.
     pub fn record(&self, arena: &Arena, id: ChunkId) -> Record {
-        let chunk = &arena.lists.heap[id];
+        let chunk = &arena.heap()[id];
         let note = self.extras.get(&id).and_then(|extra| extra.note.clone());
         let facts = Allocation {
             id: chunk.stamp,
@@ -217,7 +217,7 @@ impl Blocks {
     }
 
     pub fn audit(&self, arena: &Arena) -> Result<(), &'static str> {
-        let (heap, stats) = (&arena.lists.heap, self.stats());
+        let (heap, stats) = (arena.heap(), self.stats());
         let live = || heap.registered();
         ensure(live().all(|id| heap.find(heap[id].addr) == Some(id)), "addresses are unique")?;
         ensure(live().count() as u64 == stats.live_allocations, "live blocks are counted")?;

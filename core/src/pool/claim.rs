@@ -71,7 +71,7 @@ impl Pool {
             let want = Want { size, bytes, align: asked, lane, is_private, has_margins };
             let (shard, chunk) = self.observe(self.serve(request, want))?;
             let aligned = shard.with(|Shard { arena, .. }| {
-                let base = arena.lists.heap[chunk].addr;
+                let base = arena.heap()[chunk].addr;
                 let at = round_up(base + before, align);
                 (at - base <= before + spare).then(|| (shard, arena.offset(chunk, at), at))
             });
@@ -92,7 +92,7 @@ impl Pool {
         let Claim { shard, chunk, owner, facts } = claim;
         let (note, splits) = (note.map(Arc::new), self.config.source.splits());
         shard.with(|Shard { arena, blocks, .. }| {
-            let tag = arena.lists.heap[chunk].tag;
+            let tag = arena.heap()[chunk].tag;
             let is_plain = splits && tag.piece == ChunkId::NONE && note.is_none();
             if note.is_some() {
                 blocks.extra_mut(arena, chunk).note = note;
@@ -118,7 +118,7 @@ impl Pool {
             let record = blocks.record(arena, chunk);
             blocks.count_pending(size, 0);
             users.fences.extend(blocks.take_extra(chunk).users.iter().map(Timeline::fence));
-            let timeline = arena.lists.lanes[arena.lists.heap[chunk].tag.lane].timeline()?.clone();
+            let timeline = arena.lists.lanes[arena.heap()[chunk].tag.lane].timeline()?.clone();
             Some(Detached { chunk, record, timeline })
         });
         detached.ok_or(Error::UnknownAddress(addr))

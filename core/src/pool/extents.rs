@@ -33,7 +33,7 @@ impl Pool {
     pub fn extents(&self) -> Vec<Extent> {
         let mut extents = Vec::new();
         self.shards.each(|Shard { arena, deferred, .. }| {
-            let (heap, lanes) = (&arena.lists.heap, &arena.lists.lanes);
+            let (heap, lanes) = (arena.heap(), &arena.lists.lanes);
             let mut list = |span: Span, lane: LaneId, state| {
                 let private_pool = match lanes[lane].private_key() {
                     Some(PrivateKey::Named(id)) => Some(id),

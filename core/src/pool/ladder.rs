@@ -121,8 +121,8 @@ impl Pool {
     fn revoke_headroom(&self) -> bool {
         let revoke = |Shard { arena, blocks, .. }: &mut Shard| {
             let had_some = arena.headroom.revoke();
-            for id in Vec::from_iter(arena.lists.heap.registered().take_while(|_| had_some)) {
-                arena.shrink(id, blocks.size_for(arena.lists.heap[id].word()));
+            for id in Vec::from_iter(arena.heap().registered().take_while(|_| had_some)) {
+                arena.shrink(id, blocks.size_for(arena.heap()[id].word()));
             }
             had_some
         };

@@ -90,7 +90,7 @@ impl Shard {
     pub fn free_behind(&mut self, id: ChunkId, size: u64, mut users: Users) -> Then {
         users.fences.extend(self.blocks.take_extra(id).users.iter().map(Timeline::fence));
         if users.is_empty() {
-            let lane = self.arena.lists.heap[id].tag.lane;
+            let lane = self.arena.heap()[id].tag.lane;
             self.arena.free(id);
             return if self.gives_back { Then::GiveBack(lane) } else { self.after_free() };
         }
@@ -125,7 +125,7 @@ impl Shard {
 
     pub fn audit(&self) -> Result<(), &'static str> {
         self.blocks.audit(&self.arena)?;
-        let heap = &self.arena.lists.heap;
+        let heap = self.arena.heap();
         let claims: Vec<ChunkId> = heap.registered().chain(self.deferred.claims()).collect();
         ensure(claims.iter().all(|&id| heap[id].list == ListId::TAKEN), "a block is not free")?;
         ensure(self.deferred.bytes() <= self.blocks.stats().pending, "deferred frees are pending")?;
@@ -194,7 +194,7 @@ impl Pool {
     ) -> Option<NonZeroU64> {
         let take = |Shard { arena, blocks, is_lost, .. }: &mut Shard| {
             let id = (!*is_lost).then(|| arena.take(lane, sizes.1))??;
-            let tag = Tag { owner, plain_owner: Some(owner), ..arena.lists.heap[id].tag };
+            let tag = Tag { owner, plain_owner: Some(owner), ..arena.heap()[id].tag };
             NonZeroU64::new(blocks.admit(arena, (id, tag), sizes, &self.id_ranges))
         };
         shard.try_with(take).unwrap_or_else(|| {
@@ -256,8 +256,8 @@ impl Pool {
 
     pub fn mark_use(&self, addr: u64, user: &Arc<Timeline>) -> Result<()> {
         let marked = self.shards.search(|Shard { arena, blocks, .. }| {
-            let id = arena.lists.heap.find(addr)?;
-            let Tag { owner: Owner::Raw, lane, .. } = arena.lists.heap[id].tag else { return None };
+            let id = arena.heap().find(addr)?;
+            let Tag { owner: Owner::Raw, lane, .. } = arena.heap()[id].tag else { return None };
             if !arena.lists.lanes[lane].follows(user) {
                 let users = &mut blocks.extra_mut(arena, id).users;
                 if !users.iter().any(|known| Arc::ptr_eq(known, user)) {
@@ -271,14 +271,14 @@ impl Pool {
 
     pub fn record(&self, addr: u64) -> Option<Record> {
         let find =
-            |s: &mut Shard| s.arena.lists.heap.find(addr).map(|id| s.blocks.record(&s.arena, id));
+            |s: &mut Shard| s.arena.heap().find(addr).map(|id| s.blocks.record(&s.arena, id));
         self.shards.search(find).map(|(_, record)| record)
     }
 
     /// Adds what `part` makes of each live block's record, in no useful order.
     pub fn records<T>(&self, into: &mut Vec<T>, part: impl Fn(Record) -> T) {
         self.shards.each(|Shard { arena, blocks, .. }| {
-            into.extend(arena.lists.heap.registered().map(|id| part(blocks.record(arena, id))));
+            into.extend(arena.heap().registered().map(|id| part(blocks.record(arena, id))));
         });
     }
 }

@@ -109,8 +109,8 @@ impl RuntimeBuilder {
     }
 
     /// The largest page, rounded up to the device's granularity. Smaller pages pin less memory and
-    /// cost more driver calls. By default pages grow with the pool up to 128 MiB, shrink as the device
-    /// fills, and are at most 1/4096 of a limit.
+    /// cost more driver calls. By default pages follow the sizes of the pool and its blocks, shrink as
+    /// the device fills, and are at most 1/4096 of a limit.
     pub fn page_size(mut self, bytes: u64) -> Self {
         self.choices.page_size = Some(bytes);
         self
