@@ -14,7 +14,6 @@ const BUCKETS_PER_CHUNK: usize = 4;
 pub(super) struct AddressIndex {
     /// A power of two of them.
     buckets: Vec<ChunkId>,
-    len: usize,
 }
 
 impl AddressIndex {
@@ -23,7 +22,7 @@ impl AddressIndex {
     }
 
     fn with_buckets(count: usize) -> Self {
-        Self { buckets: vec![ChunkId::NONE; count], len: 0 }
+        Self { buckets: vec![ChunkId::NONE; count] }
     }
 
     #[inline(always)]
@@ -37,14 +36,13 @@ impl AddressIndex {
     pub fn insert<T>(&mut self, chunks: &mut Chunks<T>, id: ChunkId) {
         let bucket = self.bucket(chunks[id].addr);
         chunks[id].link = core::mem::replace(&mut self.buckets[bucket], id);
-        self.len += 1;
-        if self.len * BUCKETS_PER_CHUNK > self.buckets.len() {
-            self.grow(chunks);
-        }
     }
 
-    #[cold]
-    fn grow<T>(&mut self, chunks: &mut Chunks<T>) {
+    /// Follows a new record. Counting the registered chunks instead would cost every allocation and free.
+    pub fn make_room<T>(&mut self, chunks: &mut Chunks<T>) {
+        if chunks.len() * BUCKETS_PER_CHUNK <= self.buckets.len() {
+            return;
+        }
         let old = core::mem::replace(self, Self::with_buckets(self.buckets.len() * 2));
         for mut id in old.buckets {
             while id != ChunkId::NONE {
@@ -74,7 +72,6 @@ impl AddressIndex {
         }
         let next = chunks[id].link;
         *before.get().map_or(head, |before| &mut chunks[before].link) = next;
-        self.len -= 1;
         Some(id)
     }
 

@@ -61,7 +61,7 @@ impl<T: Copy + Default> Heap<T> {
 
     /// Adds a span as one taken chunk with no neighbours.
     pub fn add_span(&mut self, span: Span) -> ChunkId {
-        self.slab.edit_with_spare().insert(span, ChunkId::NONE, ChunkId::NONE)
+        self.keep_spare().slab.edit().insert(span, ChunkId::NONE, ChunkId::NONE)
     }
 
     /// Forgets a taken chunk that has no neighbours.
@@ -135,7 +135,8 @@ impl<T: Copy + Default> Heap<T> {
     /// Takes up to `size` bytes from the start of a free chunk of `list`. The id then names those.
     #[inline(always)]
     pub fn take_start(&mut self, list: ListId, id: ChunkId, size: u64) {
-        take_start(self.slab.edit_with_spare(), &mut self.lists[list.index()], id, size);
+        self.keep_spare();
+        take_start(self.slab.edit(), &mut self.lists[list.index()], id, size);
     }
 
     /// Chooses for `size`, and takes up to `most`. In one call, the pointers stay in registers.
@@ -146,7 +147,8 @@ impl<T: Copy + Default> Heap<T> {
         (size, most): (u64, u64),
         open: ListId,
     ) -> Option<ChunkId> {
-        let (slab, bins) = (self.slab.edit_with_spare(), &mut self.lists[list.index()]);
+        self.keep_spare();
+        let (slab, bins) = (self.slab.edit(), &mut self.lists[list.index()]);
         let id = choose(slab.chunks, bins, size, open)?;
         take_start(slab, bins, id, most);
         Some(id)
@@ -163,7 +165,7 @@ impl<T: Copy + Default> Heap<T> {
         self.unbin(id);
         if self[id].addr < span.start {
             let (head, len) = (id, span.start - self[id].addr);
-            id = self.slab.edit_with_spare().split(head, len);
+            id = self.keep_spare().slab.edit().split(head, len);
             self.bin(head);
         }
         while self[id].span().end < span.end {
@@ -176,7 +178,7 @@ impl<T: Copy + Default> Heap<T> {
             (slab.chunks[id].list, slab.chunks[id].stamp) = (list, stamp);
         }
         if self[id].size > span.len() {
-            let rest = self.slab.edit_with_spare().split(id, span.len());
+            let rest = self.keep_spare().slab.edit().split(id, span.len());
             self.bin(rest);
         }
         self.slab.edit().chunks[id].list = ListId::TAKEN;
@@ -185,7 +187,7 @@ impl<T: Copy + Default> Heap<T> {
 
     /// Cuts a taken chunk down to `size`, and returns the rest as another.
     pub fn split(&mut self, id: ChunkId, size: u64) -> ChunkId {
-        self.slab.edit_with_spare().split(id, size)
+        self.keep_spare().slab.edit().split(id, size)
     }
 
     /// Frees a taken chunk that is not registered into a list. Its id is no longer valid.
@@ -214,6 +216,20 @@ impl<T: Copy + Default> Heap<T> {
         self.unbin(id);
         self.slab.edit().chunks[id].list = ListId::TAKEN;
         self.free(id, list, stamp);
+    }
+
+    #[inline(always)]
+    fn keep_spare(&mut self) -> &mut Self {
+        if !self.slab.has_spare() {
+            self.add_record();
+        }
+        self
+    }
+
+    #[cold]
+    fn add_record(&mut self) {
+        self.slab.extend();
+        self.registered.make_room(self.slab.edit().chunks);
     }
 
     fn bin(&mut self, id: ChunkId) {

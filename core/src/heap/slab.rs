@@ -108,23 +108,19 @@ impl<T: Copy + Default> Slab<T> {
         &self.records
     }
 
-    /// For changes that add no chunk.
+    /// A change that adds a chunk needs a spare record.
     #[inline(always)]
     pub fn edit(&mut self) -> Editor<'_, T> {
         Editor { chunks: &mut self.records, spare: &mut self.spare }
     }
 
-    /// For changes that add at most one chunk.
     #[inline(always)]
-    pub fn edit_with_spare(&mut self) -> Editor<'_, T> {
-        if self.spare == ChunkId::NONE {
-            self.extend();
-        }
-        self.edit()
+    pub fn has_spare(&self) -> bool {
+        self.spare != ChunkId::NONE
     }
 
-    #[cold]
-    fn extend(&mut self) {
+    /// Adds a spare record, when there is none.
+    pub fn extend(&mut self) {
         let len = self.records.len();
         if len == self.records.capacity() {
             // By a quarter, as doubling would alone use up the budget of 128 bytes a block.

@@ -10,7 +10,7 @@ use super::reclaim::{DEPTH, Scope};
 use super::shards::Contention;
 use super::{Config, Pool, Record, Stats};
 use crate::arena::{Arena, Owner, Retention, Tag};
-use crate::base::addr::{MAX_CAPACITY, round_up};
+use crate::base::addr::MAX_CAPACITY;
 use crate::base::error::{Error, Result};
 use crate::base::sync::{Counter, Lock, nanos};
 use crate::base::wait::Waiters;
@@ -177,8 +177,8 @@ impl Pool {
         owner: Owner,
     ) -> Option<NonZeroU64> {
         let (shard, lane) = self.shards.route(timeline, lane);
-        let size =
-            (1..=MAX_CAPACITY).contains(&bytes).then(|| round_up(bytes, self.config.quantum))?;
+        (1..=MAX_CAPACITY).contains(&bytes).then_some(())?;
+        let size = ((bytes - 1) | (self.config.quantum - 1)) + 1;
         take_warm(shard, lane, (bytes, size), owner, &self.id_ranges)
             .or_else(|| self.take_patiently(shard, (lane, timeline), (bytes, size), owner))
     }
