@@ -40,9 +40,8 @@ impl Headroom {
         self.octaves == 0
     }
 
-    /// What blocks of `bytes` in all take up, with the headroom that they may have.
-    pub fn allow_for(&self, bytes: u64) -> u64 {
-        bytes + if self.octaves == 0 { 0 } else { bytes / HEADROOM }
+    pub fn is_on(&self) -> bool {
+        self.octaves != 0
     }
 
     /// The most that a request of `size` may keep.

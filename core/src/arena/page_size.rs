@@ -28,6 +28,8 @@ const STEPS_BACK: u64 = 64;
 /// which under a limit holds from the start.
 const PAGES_IN_DEVICE: u64 = 256;
 const PAGES_WHEN_SHORT: u64 = 4096;
+/// They shrink with the square of the share that is left, from where this times that is below one.
+const FILLING: f64 = 1.5;
 
 impl Arena {
     /// For a growth of `tier` by a request of `request` bytes, while the slack has `spare` left. Returns
@@ -49,7 +51,8 @@ impl Arena {
         let page = [early, share, of_request, request / PAGES_IN_REQUEST, back];
 
         let left = if room.is_limited { 0.0 } else { room.left() as f64 / room.ceiling as f64 };
-        let cap = ((room.ceiling / PAGES_IN_DEVICE) as f64 * left * left) as u64;
+        let cap =
+            ((room.ceiling / PAGES_IN_DEVICE) as f64 * (FILLING * left * left).min(1.0)) as u64;
         let mut cap = cap.max(room.ceiling / PAGES_WHEN_SHORT);
         if held.max(held_before) < SMALL_JOB && room.frees * 4 > room.allocations {
             cap = cap.min((held / PAGES_IN_TIER).max(largest_request / SMALL_JOB_PAGES));

@@ -111,8 +111,9 @@ impl Source for Paged {
             return Plan::Claimed(id);
         }
         arena.moves.refill(room.allocations);
-        let (held, peak) = (arena.table.pages().bytes(), arena.headroom.allow_for(room.peak));
-        let spare = arena.moves.target(self.slack, peak, peak > room.peak).saturating_sub(held);
+        let (held, peak) = (arena.table.pages().bytes(), room.peak);
+        let spare =
+            arena.moves.target(self.slack, peak, arena.headroom.is_on()).saturating_sub(held);
         let mut own_site = None;
         for depth in DEPTHS.into_iter().chain(room.is_last_resort.then_some(usize::MAX)) {
             // A smaller chunk gives little to a page or a run, and there may be millions of them.

@@ -140,8 +140,8 @@ pub(super) struct Contention {
     waited: u64,
     first_waiter: LaneId,
     has_several_waiters: bool,
-    /// When another shard may next have this one's free pages released.
-    next_release: u64,
+    /// When another shard may next have this one's free pages released, and the pause after that.
+    next_release: (u64, u64),
 }
 
 impl Contention {
@@ -150,8 +150,10 @@ impl Contention {
     const WINDOW: u64 = 1_000_000;
     /// A longer wait is for a holder that was preempted, which more locks would not help.
     const LONGEST: u64 = 100_000;
-    /// Keeps two shards from releasing each other's pages by turns.
-    const RELEASE_PERIOD: u64 = 1_000_000_000;
+    /// The pause keeps two shards from releasing each other's pages by turns. It starts short in one
+    /// that a stream has left, whose blocks there are freed only bit by bit, and then doubles.
+    const SHORTEST_PAUSE: u64 = 10_000_000;
+    const LONGEST_PAUSE: u64 = 1_000_000_000;
 
     /// Returns whether several streams have spent a tenth of the time waiting.
     pub fn note_wait(&mut self, lane: LaneId, start: u64, end: u64) -> bool {
@@ -194,9 +196,10 @@ impl Pool {
             if lane.0.checked_mul(SHARDS).and_then(set).is_none() {
                 lanes[lane].unpin();
             }
-            shard.contention.next_release = nanos() + Contention::RELEASE_PERIOD;
+            shard.contention.next_release =
+                (nanos() + Contention::LONGEST_PAUSE, Contention::LONGEST_PAUSE);
         });
-        shards.first.with(|shard| shard.contention.next_release = 0);
+        shards.first.with(|shard| shard.contention.next_release = (0, Contention::SHORTEST_PAUSE));
     }
 
     /// Precedes a growth of `own`: releases the clean pages of shards that have many to spare.
@@ -205,10 +208,11 @@ impl Pool {
             let now = nanos();
             let is_due = shard.with(|Shard { arena, blocks, contention, .. }| {
                 let held = arena.table.pages().bytes();
-                let is_due =
-                    now >= contention.next_release && blocks.stats().in_use < held - held / 4;
+                let (due_at, pause) = contention.next_release;
+                let is_due = now >= due_at && blocks.stats().in_use < held - held / 4;
                 if is_due {
-                    contention.next_release = now + Contention::RELEASE_PERIOD;
+                    contention.next_release =
+                        (now + pause, Contention::LONGEST_PAUSE.min(2 * pause));
                     blocks.note_trim(arena);
                 }
                 is_due
