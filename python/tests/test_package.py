@@ -6,6 +6,7 @@ import os
 import pickle
 import sys
 import types
+import warnings
 
 import pytest
 
@@ -53,14 +54,32 @@ def torch_like(version, cuda, has_started=False):
 @pytest.mark.process(**REAL)
 def test_an_unsuitable_torch_is_told_what_to_do(monkeypatch):
     for torch, words in [
-        (None, "needs PyTorch 2.11"),
-        (torch_like("2.1.0", "12.1"), r"this is 2\.1\.0\. Run `pip install"),
+        (None, "needs PyTorch 2.8 or later"),
+        (torch_like("2.7.1", "12.6"), r"2\.8 or later .* this is 2\.7\.1\. Run `pip install"),
+        (torch_like("unknown", "12.6"), "this is unknown"),
         (torch_like("2.11.0+cpu", None), "without CUDA"),
         (torch_like("2.11.0", "13.0", has_started=True), "before the first use of the GPU"),
     ]:
         monkeypatch.setitem(sys.modules, "torch", torch)
         with pytest.raises(tightfit.Error, match=words):
             tightfit.torch.install()
+
+
+@pytest.mark.process(**REAL)
+def test_only_a_newer_torch_is_tried_with_a_warning_and_only_with_one(monkeypatch):
+    loaded = []
+    monkeypatch.setattr(tightfit.torch, "_load", loaded.append)
+    expected = {"2.8.0+cu128": 0, "2.10.0": 0, "2.16.1": 0, "2.17.0.dev1": 1, "3.0.0a0": 1}
+    for version, count in expected.items():
+        torch = torch_like(version, "13.0")
+        torch.__file__, torch.version.git_version, torch.compiled_with_cxx11_abi = "", "", bool
+        torch.cuda.get_allocator_backend = lambda: "tightfit" if loaded else "native"
+        monkeypatch.setitem(sys.modules, "torch", torch)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            tightfit.torch.install()
+            tightfit.torch.install()
+        assert loaded.pop().version == version and not loaded
+        assert [version in str(warning.message) for warning in caught] == [True] * count
 
 
 @pytest.fixture
@@ -102,6 +121,16 @@ def test_a_failed_build_shows_the_compilers_words_and_leaves_nothing(workshop, m
     with pytest.raises(tightfit.Error, match="unknown option"):
         build(workshop)
     assert [path.suffix for path in (workshop / "c").iterdir()] == [".lock"]
+
+
+@pytest.mark.parametrize(
+    ("version", "words"),
+    [("2.11.0", r"C\+\+17"), ("2.12.0", r"C\+\+20"), ("2.99.0", "Upgrade tightfit")],
+)
+def test_a_failed_build_gives_the_advice_for_its_version(workshop, monkeypatch, version, words):
+    monkeypatch.setenv("BROKEN", "no such method")
+    with pytest.raises(tightfit.Error, match=words):
+        build(workshop, version)
 
 
 def test_a_missing_compiler_or_cache_is_named_and_a_cached_build_needs_neither(

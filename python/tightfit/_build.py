@@ -12,13 +12,11 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from . import _versions
 from ._errors import Error
 from ._sites import folders_of
 
 SOURCES = Path(__file__).parent / "csrc"
-_FLAGS = ("-std=c++17", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden")
-# They are loaded by the time that the result is, so it needs no path to them.
-_LIBRARIES = ("-lc10", "-lc10_cuda", "-ltorch_cuda")
 
 
 @dataclass(frozen=True)
@@ -31,16 +29,20 @@ class Torch:
     cuda: str
     cxx11_abi: bool
 
+    @property
+    def flags(self) -> list[str]:
+        return _versions.flags(_versions.release(self.version), self.cxx11_abi)
+
 
 def library(torch: Torch) -> Path:
     """The built library. Of processes that ask at once, one builds it and the others wait."""
     path = _cache() / f"torch-{_key(torch)}.so"
     if path.exists():
         return path
-    command = [*_compiler(), *_FLAGS, f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.cxx11_abi)}"]
+    command = [*_compiler(), *torch.flags]
     for folder in [torch.folder / "include", *_cuda_headers(torch.cuda)]:
         command += ["-isystem", str(folder)]
-    command += [str(SOURCES / "allocator.cpp"), f"-L{torch.folder / 'lib'}", *_LIBRARIES]
+    command += [str(SOURCES / "allocator.cpp"), f"-L{torch.folder / 'lib'}", *_versions.LIBRARIES]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.with_suffix(".lock").open("a") as lock:
@@ -48,7 +50,7 @@ def library(torch: Torch) -> Path:
             with contextlib.suppress(OSError):
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if not path.exists():
-                _compile(command, path)
+                _compile(command, path, _advice(torch))
     except OSError as error:
         raise Error(
             f"cannot build tightfit's allocator in {path.parent}: {error}. "
@@ -57,7 +59,21 @@ def library(torch: Torch) -> Path:
     return path
 
 
-def _compile(command: list[str], path: Path) -> None:
+def _advice(torch: Torch) -> str:
+    """The likeliest cure for a failed build."""
+    if _versions.release(torch.version) > _versions.NEWEST:
+        newest = _versions.name(_versions.NEWEST)
+        return (
+            f"PyTorch {torch.version} may have changed the allocator's interface. "
+            f"Upgrade tightfit, or run `pip install 'torch=={newest}.*'`"
+        )
+    needed = "C++17 compiler, such as g++ 9"
+    if "-std=c++20" in torch.flags:
+        needed = "C++20 compiler, such as g++ 11"
+    return f"It needs a {needed} or later, which CXX can name"
+
+
+def _compile(command: list[str], path: Path, advice: str) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         fresh = Path(scratch, path.name)
         done = subprocess.run(
@@ -65,8 +81,8 @@ def _compile(command: list[str], path: Path) -> None:
         )
         if done.returncode != 0 or not fresh.exists():
             raise Error(
-                "tightfit's allocator did not compile. It needs a C++17 compiler, such as g++ 9 or "
-                f"later, which CXX can name.\n{shlex.join(command)}\n{done.stderr[-4000:]}"
+                f"tightfit's allocator did not compile. {advice}.\n"
+                f"{shlex.join(command)}\n{done.stderr[-4000:]}"
             )
         fresh.replace(path)
 
@@ -80,10 +96,8 @@ def _cache() -> Path:
 
 def _key(torch: Torch) -> str:
     # Machines and containers of several kinds may share a home folder.
-    system = (platform.machine(), platform.libc_ver(), _FLAGS)
-    digest = hashlib.sha256(
-        repr((torch.version, torch.commit, torch.cuda, torch.cxx11_abi, system)).encode()
-    )
+    system = (platform.machine(), platform.libc_ver(), torch.flags)
+    digest = hashlib.sha256(repr((torch.version, torch.commit, torch.cuda, system)).encode())
     for source in sorted(SOURCES.iterdir()):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:20]
@@ -113,13 +127,15 @@ def _cuda_headers(cuda: str) -> list[Path]:
     toolkits = [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ]
     triton = [Path(root, "backends", "nvidia") for root in folders_of("triton")]
     folders = [root / "include" for root in [*wheels, *toolkits, Path("/usr/local/cuda"), *triton]]
+    packages = "nvidia-cuda-runtime nvidia-cuda-crt"
+    if major == "12":
+        packages = "nvidia-cuda-runtime-cu12 nvidia-cuda-nvcc-cu12"
     found = []
     for header in ("cuda_runtime_api.h", "crt/host_defines.h"):
         if not (holders := [folder for folder in folders if (folder / header).exists()]):
             raise Error(
                 f"tightfit needs the header {header} of CUDA {major} to build its allocator. "
-                "Set CUDA_HOME to a toolkit, "
-                "or run `pip install nvidia-cuda-runtime nvidia-cuda-crt`"
+                f"Set CUDA_HOME to a toolkit, or run `pip install {packages}`"
             )
         found.append(holders[0])
     return found

@@ -2,9 +2,7 @@
 // where memory goes is decided behind the C ABI. `tightfit.torch.install` builds and loads it.
 
 #include <c10/core/Event.h>
-#include <c10/cuda/CUDAGuard.h>
 #include <pthread.h>
-#include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
 #include <cstdio>
 
@@ -14,12 +12,6 @@ namespace tightfit {
 namespace {
 
 void release(void* address) noexcept;
-
-[[noreturn]] void refuse(const char* feature) {
-  C10_THROW_ERROR(NotImplementedError,
-                  c10::str("tightfit does not support ", feature,
-                           ". Turn that off, or run with PyTorch's own allocator."));
-}
 
 constexpr const char* kIpc = "CUDA IPC (sending CUDA tensors to another process)";
 constexpr const char* kCheckpoints =
@@ -32,14 +24,14 @@ tightfit_stats pool_stats(DeviceIndex device) {
   return stats;
 }
 
-class Allocator final : public caching::CUDAAllocator {
+class Allocator final : public Interface {
  public:
   std::string name() override { return "tightfit"; }
   bool initialized() override { return device_count_ > 0; }
 
   void init(int device_count) override {
     if (device_count_.exchange(device_count) > 0) return;
-    fractions_.fill(caching::CUDAAllocatorConfig::per_process_memory_fraction());
+    fractions_.fill(configured_fraction());
   }
 
   // Allocation.
@@ -228,8 +220,8 @@ class Allocator final : public caching::CUDAAllocator {
   caching::SnapshotInfo snapshot(MempoolId_t pool, bool include_traces) override {
     caching::SnapshotInfo info{};
     info.config_metadata.max_split_size = SIZE_MAX;
-    info.config_metadata.roundup_power2_divisions =
-        c10::CachingAllocator::AcceleratorAllocatorConfig::roundup_power2_divisions();
+    // An entry for each power of two from 1 MiB. No size is rounded to a division of one.
+    info.config_metadata.roundup_power2_divisions.assign(16, 0);
     for (DeviceIndex device = 0; device < device_count_; ++device) {
       for (auto& segment : segments_of(ledger_, device)) {
         if (pool != kNoPool && pool != segment.owner_private_pool_id) continue;
@@ -240,10 +232,6 @@ class Allocator final : public caching::CUDAAllocator {
     info.device_traces.resize(device_count_);
     if (include_traces) history_.copy_to(info);
     return info;
-  }
-
-  std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex) override {
-    refuse("getExpandableSegmentSizes");
   }
 
   bool isHistoryEnabled() override { return history_.is_enabled(); }
@@ -264,8 +252,23 @@ class Allocator final : public caching::CUDAAllocator {
     if (!History::compile_contexts.empty()) History::compile_contexts.pop_back();
   }
 
+  bool supportsUserMetadata() override { return true; }
   void setUserMetadata(const std::string& text) override { History::user_metadata = text; }
   std::string getUserMetadata() override { return History::user_metadata; }
+
+  void annotateMemory(const void* address, const std::string& text) override {
+    auto block = ledger_.find(const_cast<void*>(address));
+    TORCH_CHECK(block, "tightfit: ", address, " is not a live allocation of PyTorch's");
+    if (!kAnnotate) return;
+    auto home = block->home.cuda;
+    history_.record(*kAnnotate, home.device_index(), uintptr_t(address), block->requested, home,
+                    block->pool, history_.gather(RecordContext::ALLOC), text);
+  }
+
+  Context getContextForPointer(const void* address) override {
+    auto block = ledger_.find(const_cast<void*>(address));
+    return block ? block->context : nullptr;
+  }
 
   void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override {
     std::lock_guard lock(observers_mutex_);
@@ -386,7 +389,10 @@ extern "C" __attribute__((visibility("default"))) int tightfit_torch_install() n
   if (caching::get()->initialized()) return 1;
   instance = new Allocator;
   pthread_atfork(nullptr, nullptr, [] { Allocator::is_forked = true; });
-  torch::cuda::CUDAPluggableAllocator::changeCurrentAllocator({instance, [](Allocator*) {}});
-  c10::SetAllocator(c10::kCUDA, instance);
+  caching::allocator.store(instance);
+  // The lowest priority that displaces PyTorch's own, which differs by version.
+  for (uint8_t priority = 0; c10::GetAllocator(c10::kCUDA) != instance; ++priority) {
+    c10::SetAllocator(c10::kCUDA, instance, priority);
+  }
   return 0;
 }

@@ -2,16 +2,11 @@
 
 #pragma once
 
-#include <c10/cuda/CUDACachingAllocator.h>
-
 #include <deque>
 
-namespace tightfit {
+#include "versions.h"
 
-namespace caching = c10::cuda::CUDACachingAllocator;
-using caching::RecordContext;
-using caching::TraceEntry;
-using Context = std::shared_ptr<c10::GatheredContext>;
+namespace tightfit {
 
 class History {
  public:
@@ -24,9 +19,7 @@ class History {
                  RecordContext when, bool clear, const std::vector<std::string>& skipped) {
     TORCH_CHECK(recorder || when == RecordContext::NEVER, "recording stacks needs a recorder");
     unsigned mask = 0;
-    for (const auto& name : skipped) {
-      mask |= 1u << c10::CachingDeviceAllocator::parseTraceEntryAction(name);
-    }
+    for (const auto& name : skipped) mask |= action_bit(name);
     std::lock_guard lock(mutex_);
     recorder_ = recorder;
     when_ = enabled ? when : RecordContext::NEVER;
@@ -46,20 +39,22 @@ class History {
   }
 
   void record(TraceEntry::Action action, c10::DeviceIndex device, size_t address, size_t size,
-              cudaStream_t stream, c10::MempoolId_t pool, const Context& context) {
+              cudaStream_t stream, MempoolId_t pool, const Context& context,
+              const std::string& metadata = user_metadata) {
     if (!is_enabled()) return;
     std::lock_guard lock(mutex_);
     if (skipped_ & (1u << action)) return;
     traces_.resize(std::max<size_t>(traces_.size(), device + 1));
-    append(traces_[device],
-           TraceEntry(action, device, address, size, stream, pool, c10::getApproximateTime(),
-                      when_ >= RecordContext::ALLOC ? context : nullptr,
-                      compile_contexts.empty() ? "N/A" : compile_contexts.back(), user_metadata));
+    TraceEntry entry(action, device, address, size, stream, pool, c10::getApproximateTime(),
+                     when_ >= RecordContext::ALLOC ? context : nullptr,
+                     compile_contexts.empty() ? "N/A" : compile_contexts.back());
+    set_metadata(entry, metadata);
+    append(traces_[device], std::move(entry));
   }
 
   void annotate(const std::vector<std::pair<std::string, std::string>>& metadata) {
     if (!is_enabled()) return;
-    Annotation entry(c10::cuda::current_device(), c10::getApproximateTime());
+    AnnotationEntry entry(c10::cuda::current_device(), c10::getApproximateTime());
     for (const auto& [name, value] : metadata) entry.recordUserMetadata(name, value);
     std::lock_guard lock(mutex_);
     append(annotations_, std::move(entry));
@@ -80,8 +75,6 @@ class History {
   }
 
  private:
-  using Annotation = c10::CachingDeviceAllocator::AnnotationEntry;
-
   template <typename Entry>
   void append(std::deque<Entry>& ring, Entry entry) {
     while (ring.size() >= capacity_) ring.pop_front();
@@ -97,7 +90,7 @@ class History {
   size_t capacity_ = 1;
   unsigned skipped_ = 0;
   std::vector<std::deque<TraceEntry>> traces_;
-  std::deque<Annotation> annotations_;
+  std::deque<AnnotationEntry> annotations_;
 };
 
 }  // namespace tightfit

@@ -16,8 +16,6 @@
 
 namespace tightfit {
 
-using c10::DeviceIndex;
-using c10::MempoolId_t;
 using c10::cuda::CUDAStream;
 
 constexpr MempoolId_t kNoPool{0, 0};
