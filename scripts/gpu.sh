@@ -6,13 +6,15 @@
 #   scripts/gpu.sh STAGE -- OPTION...   `allocator`, `alone` and `growing` take their program's options
 #
 # The `build` stages need no GPU. They fill the folder $KIT (default target/gpu-kit), so they can run
-# on another machine. `build` makes everything but the peers, with Rust and pip. `build-allocator`
+# on another machine. `build` makes everything but the peers, with Rust, g++ and pip. `build-allocator`
 # makes only what `allocator` and `alone` need, and `build-wheel` what `growing` and `python` need.
 # `build-peers` needs g++ and what benches/peers/build.py lists. Without it, `allocator` builds them.
+# `build-torch` needs g++ and pip, and makes with the wheel what `torch` needs. It downloads 6 GB once.
 #
 # The rest need a GPU with 80 GB to itself, and no Rust. `test` also needs cuBLAS, cc and
 # compute-sanitizer, `allocator` and `growing` g++, nvcc and PyTorch, `transfers` JAX, and `python`
 # what scripts/python.sh lists. `alone` is `allocator` without the peers, and needs nothing.
+# `torch` drives the allocator through each version of PyTorch, and needs only pytest and its plugins.
 # $REPEATS (default 3) is the runs behind each median of `python`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -50,6 +52,10 @@ build-wheel() {
     scripts/python.sh build
 }
 
+build-torch() {
+    python3 scripts/torch_versions.py build --kit "$kit"
+}
+
 build() {
     build-allocator
     collect bin build --release -p tightfit-cli
@@ -59,6 +65,7 @@ build() {
     [ -d "$kit/rmm" ] || python3 -m pip install --quiet --no-deps --target "$kit/rmm" \
         librmm-cu13==26.10.0 rapids-logger==0.3.0
     build-wheel
+    build-torch
 }
 
 test() {
@@ -130,12 +137,17 @@ guards() {
     "$kit"/benches/guards-*
 }
 
+torch() {
+    card
+    python3 scripts/torch_versions.py run --kit "$kit" --gpu
+}
+
 python() {
     scripts/python.sh test bench
 }
 
-everything=(build test verify sanitize soak allocator growing scaling transfers guards python)
-known=("${everything[@]}" build-allocator build-peers build-wheel alone)
+everything=(build test verify sanitize soak allocator growing scaling transfers guards torch python)
+known=("${everything[@]}" build-allocator build-peers build-torch build-wheel alone)
 stages=()
 while [ $# -gt 0 ] && [ "$1" != -- ]; do
     [[ " ${known[*]} " == *" $1 "* ]] || { echo "unknown stage '$1': use ${known[*]}" >&2 && exit 2; }

@@ -1,0 +1,79 @@
+// As much of a CUDA runtime as libc10_cuda and the cases need without a GPU. It is loaded before the
+// real one. Writes and waits go on to the mock, which finds races and unmapped addresses.
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+namespace {
+
+struct Fill {
+  uintptr_t start;
+  size_t size;
+  int byte;
+};
+
+std::vector<Fill> fills;
+uintptr_t streams = 0x1000;
+
+template <typename Value>
+cudaError_t answer(Value* place, Value value) {
+  *place = value;
+  return cudaSuccess;
+}
+
+}  // namespace
+
+extern "C" {
+
+// The driver sets them. Each returns whether the mock agreed.
+bool (*fill_on_mock)(cudaStream_t, void*, size_t, int);
+bool (*finish_on_mock)();
+
+cudaError_t cudaGetDeviceCount(int* count) { return answer(count, 1); }
+cudaError_t cudaGetDevice(int* device) { return answer(device, 0); }
+cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+cudaError_t cudaDriverGetVersion(int* version) { return answer(version, CUDART_VERSION); }
+
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  return answer(free, *total = size_t(80) << 30);
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  *least = 0;
+  return answer(greatest, -1);
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
+  return answer(stream, reinterpret_cast<cudaStream_t>(streams += 64));
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+  return answer(status, cudaStreamCaptureStatusNone);
+}
+
+// The mock's streams are late without being held.
+cudaError_t cudaLaunchHostFunc(cudaStream_t, cudaHostFn_t, void*) { return cudaSuccess; }
+
+cudaError_t cudaDeviceSynchronize() { return finish_on_mock() ? cudaSuccess : cudaErrorUnknown; }
+
+cudaError_t cudaMemsetAsync(void* start, int byte, size_t size, cudaStream_t stream) {
+  fills.push_back({uintptr_t(start), size, byte});
+  return fill_on_mock(stream, start, size, byte) ? cudaSuccess : cudaErrorUnknown;
+}
+
+// To the host, from within the latest fill that reached these bytes.
+cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind) {
+  auto start = uintptr_t(from);
+  for (auto fill = fills.rbegin(); fill != fills.rend(); ++fill) {
+    if (fill->start >= start + size || fill->start + fill->size <= start) continue;
+    if (fill->start > start || fill->start + fill->size < start + size) break;
+    std::memset(to, fill->byte, size);
+    return cudaSuccess;
+  }
+  return cudaErrorInvalidValue;
+}
+}
