@@ -33,6 +33,11 @@ def test_a_triton_kernel_that_overruns_by_one_element_is_reported_with_the_line(
     assert f"overrun.py:{line} " in python("-m", "tightfit", program, 1001, TIGHTFIT="guard").stderr
 
 
+def test_a_child_that_starts_cuda_after_a_fork_frees_its_tensors(python):
+    done = python("-m", "tightfit", PROGRAMS / "forked.py", TIGHTFIT="limit=256MiB")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "tightfit 0\n", "")
+
+
 def test_a_program_may_end_with_everything_in_use(python):
     done = python("-m", "tightfit", PROGRAMS / "abrupt.py")
     assert (done.returncode, done.stdout, done.stderr) == (3, "tightfit\n", "")

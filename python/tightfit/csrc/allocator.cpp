@@ -155,7 +155,7 @@ class Allocator final : public Interface {
   }
 
   void releasePool(DeviceIndex device, MempoolId_t id) override {
-    if (!is_forked) ledger_.release_pool(device, id);
+    if (!is_forked_) ledger_.release_pool(device, id);
   }
 
   int getPoolUseCount(DeviceIndex device, MempoolId_t id) override {
@@ -301,8 +301,10 @@ class Allocator final : public Interface {
   caching::ShareableHandle shareIpcHandle(void*) override { refuse(kIpc); }
   std::shared_ptr<void> getIpcDevPtr(std::string) override { refuse(kIpc); }
 
-  // A forked child must touch no lock: the thread that held it is not there.
-  static inline bool is_forked = false;
+  // A child that inherits blocks cannot use CUDA, and must touch no lock: the thread that held it is
+  // not there. One that inherits none may start CUDA, and is then like any other process.
+  void enter_child() { is_forked_ = ledger_.was_used(); }
+  bool is_forked() const { return is_forked_; }
 
  private:
   template <typename Visit>
@@ -359,6 +361,7 @@ class Allocator final : public Interface {
 
   Ledger ledger_;
   History history_;
+  bool is_forked_ = false;
   std::atomic<int> device_count_{0};
   std::array<double, C10_COMPILE_TIME_MAX_GPUS> fractions_{};
   std::array<std::once_flag, C10_COMPILE_TIME_MAX_GPUS> limited_;
@@ -372,7 +375,7 @@ Allocator* instance = nullptr;
 // It runs in destructors. A block that cannot be freed is left alone, which is safe.
 void release(void* address) noexcept {
   try {
-    if (!Allocator::is_forked) instance->raw_delete(address);
+    if (!instance->is_forked()) instance->raw_delete(address);
   } catch (const c10::Error& error) {
     std::fprintf(stderr, "%s; the block at %p is not reused\n", error.what_without_backtrace(),
                  address);
@@ -388,7 +391,7 @@ extern "C" __attribute__((visibility("default"))) int tightfit_torch_install() n
   if (instance) return 0;
   if (caching::get()->initialized()) return 1;
   instance = new Allocator;
-  pthread_atfork(nullptr, nullptr, [] { Allocator::is_forked = true; });
+  pthread_atfork(nullptr, nullptr, [] { instance->enter_child(); });
   caching::allocator.store(instance);
   // The lowest priority that displaces PyTorch's own, which differs by version.
   for (uint8_t priority = 0; c10::GetAllocator(c10::kCUDA) != instance; ++priority) {

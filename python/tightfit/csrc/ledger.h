@@ -54,6 +54,9 @@ struct Block {
 
 class Ledger {
  public:
+  // Whether it ever had a stream or a pool, and so may hold something to free. It takes no lock.
+  bool was_used() const { return was_used_; }
+
   // PyTorch never destroys its own streams, so those stay open. It marks them by an id that is odd
   // or 0. An external one is open only while a block needs it.
   Stream open(CUDAStream cuda) {
@@ -63,6 +66,7 @@ class Ledger {
       std::lock_guard lock(mutex_);
       if (auto found = known.find(cuda.id()); found != known.end()) return {cuda, found->second};
     }
+    was_used_ = true;
     tightfit_stream* opened = nullptr;
     call(tightfit_stream_open, cuda.device_index(), reinterpret_cast<uintptr_t>(cuda.stream()),
          &opened);
@@ -125,6 +129,7 @@ class Ledger {
   // Adds a user to a pool, which is made if it has none.
   void retain_pool(DeviceIndex index, MempoolId_t id) {
     auto& pools = device(index).pools;
+    was_used_ = true;
     tightfit_pool* opened = nullptr;
     call(tightfit_pool_open, index, &opened);
     Pool fresh{id, {opened, tightfit_pool_close}, tightfit_pool_id(opened)};
@@ -266,6 +271,7 @@ class Ledger {
     }
   }
 
+  std::atomic<bool> was_used_{false};
   std::mutex mutex_;
   ska::flat_hash_map<void*, Block> blocks_;
   std::array<Device, C10_COMPILE_TIME_MAX_GPUS> devices_;
