@@ -4,6 +4,7 @@ scripts/torch_versions.py builds an archive for each version, and lists them in 
 """
 
 import os
+import re
 import tarfile
 from pathlib import Path
 
@@ -75,6 +76,8 @@ def is_the_notice(text):
 def test_a_chosen_backend_is_overruled_in_one_line(run, backend, when):
     settings = f"backend:{backend},pinned_num_register_threads:2"
     said = run(f"settings_are_read_{when}_the_start", PYTORCH_CUDA_ALLOC_CONF=settings)
+    # PyTorch warns of any second option beside that backend, whoever serves it.
+    said = re.sub(r".*Warning: backend:cudaMallocAsync ignores.*\n", "", said)
     assert is_the_notice(said), said
 
 

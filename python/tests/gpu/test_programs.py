@@ -38,6 +38,15 @@ def test_a_child_that_starts_cuda_after_a_fork_frees_its_tensors(python):
     assert (done.returncode, done.stdout, done.stderr) == (0, "tightfit 0\n", "")
 
 
+@pytest.mark.parametrize("backend", ["native", "cudaMallocAsync"])
+@pytest.mark.parametrize("variable", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
+def test_a_chosen_backend_is_overruled_in_one_line(python, variable, backend):
+    done = python("-m", "tightfit", PROGRAMS / "forked.py", **{variable: f"backend:{backend}"})
+    assert (done.returncode, done.stdout) == (0, "tightfit 0\n"), done.stderr
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("tightfit serves") and variable in line
+
+
 def test_a_program_may_end_with_everything_in_use(python):
     done = python("-m", "tightfit", PROGRAMS / "abrupt.py")
     assert (done.returncode, done.stdout, done.stderr) == (3, "tightfit\n", "")

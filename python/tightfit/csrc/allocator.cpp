@@ -6,6 +6,7 @@
 
 #include <cstdio>
 
+#include "backend.h"
 #include "segments.h"
 
 namespace tightfit {
@@ -26,11 +27,12 @@ tightfit_stats pool_stats(DeviceIndex device) {
 
 class Allocator final : public Interface {
  public:
-  std::string name() override { return "tightfit"; }
+  std::string name() override { return backend_.name_for(__builtin_return_address(0)); }
   bool initialized() override { return device_count_ > 0; }
 
   void init(int device_count) override {
     if (device_count_.exchange(device_count) > 0) return;
+    Backend::announce();
     fractions_.fill(configured_fraction());
   }
 
@@ -359,6 +361,7 @@ class Allocator final : public Interface {
                                      stats.reserved_bytes[0].current, {c10::kCUDA, device});
   }
 
+  Backend backend_;
   Ledger ledger_;
   History history_;
   bool is_forked_ = false;
