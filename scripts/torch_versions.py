@@ -6,10 +6,11 @@ packs each version with its CUDA runtime into KIT/torch.
 
 `run` needs pytest, pytest-timeout and the wheel in KIT/python, so it can run on another machine. It
 runs python/tests/test_c10.py with this checkout's package: on the mock, and on a GPU if there is
-one.
+one. With --gpu it runs only on the GPU, in parallel if pytest-xdist is there.
 """
 
 import argparse
+import importlib.util
 import os
 import re
 import runpy
@@ -19,6 +20,7 @@ import sys
 import tarfile
 import tempfile
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -32,7 +34,7 @@ OF_CUDA = r"nvidia/\w+/(include/|lib/libcudart\.so)"
 
 
 def fetch(name: str, requirements: list[str], wanted: str) -> Path:
-    """A folder with the wanted files of some wheels, less the folders that `wanted` starts with."""
+    """A folder with the wheels' files that match `wanted`, each named from its first group on."""
     folder = PARTS / name
     if folder.exists():
         return folder
@@ -52,15 +54,16 @@ def fetch(name: str, requirements: list[str], wanted: str) -> Path:
     return folder
 
 
-def cuda_for(torch: Path) -> Path:
+def fetch_version(version: str) -> tuple[Path, Path]:
+    """The folders of a PyTorch, and of the CUDA runtime that it was built for."""
+    torch = fetch(f"torch-{version}", [f"torch=={version}.*"], OF_TORCH)
     cuda = runpy.run_path(str(torch / "version.py"))["cuda"]
     names = ["runtime-cu12", "nvcc-cu12"] if cuda.startswith("12.") else ["runtime", "crt"]
-    return fetch(f"cuda-{cuda}", [f"nvidia-cuda-{name}=={cuda}.*" for name in names], OF_CUDA)
+    requirements = [f"nvidia-cuda-{name}=={cuda}.*" for name in names]
+    return torch, fetch(f"cuda-{cuda}", requirements, OF_CUDA)
 
 
-def build(version: str, into: Path) -> None:
-    torch = fetch(f"torch-{version}", [f"torch=={version}.*"], OF_TORCH)
-    cuda = cuda_for(torch)
+def build(version: str, torch: Path, cuda: Path, into: Path) -> None:
     (runtime,) = (cuda / "lib").iterdir()
     compiler = ["g++", *VERSIONS["flags"](VERSIONS["release"](version), True), "-Wall", "-Werror"]
     compiler += ["-s", "-isystem", str(torch / "include"), "-isystem", str(cuda / "include")]
@@ -96,7 +99,10 @@ def run(versions: list[str], kit: Path, needs_gpu: bool) -> int:
         paths = os.pathsep.join(filter(None, [scratch, os.environ.get("PYTHONPATH")]))
         variables = {**os.environ, "PYTHONPATH": paths, "TORCH_ARCHIVES": archives}
         pytest = [sys.executable, "-m", "pytest", "--quiet", str(TESTS / "test_c10.py")]
-        return subprocess.run(pytest + ["--gpu"] * needs_gpu, env=variables).returncode
+        if needs_gpu:
+            pytest += ["--gpu", "-k", "not mock"]
+            pytest += ["--numprocesses", "8"] if importlib.util.find_spec("xdist") else []
+        return subprocess.run(pytest, env=variables).returncode
 
 
 def main() -> None:
@@ -106,7 +112,7 @@ def main() -> None:
     parser.add_argument("stage", choices=["build", "run"])
     parser.add_argument("versions", nargs="*", help="such as 2.11, oldest or newest; default: all")
     parser.add_argument("--kit", type=Path, default=os.environ.get("KIT", ROOT / "target/gpu-kit"))
-    parser.add_argument("--gpu", action="store_true", help="fail if there is no GPU")
+    parser.add_argument("--gpu", action="store_true", help="run on a GPU, and fail without one")
     arguments = parser.parse_args()
     ends = {"oldest": KNOWN[0], "newest": KNOWN[-1]}
     versions = [ends.get(name, name) for name in arguments.versions] or KNOWN
@@ -114,12 +120,16 @@ def main() -> None:
     if arguments.stage == "run":
         sys.exit(run(versions, kit, arguments.gpu))
     (kit / "torch").mkdir(parents=True, exist_ok=True)
-    for version in versions:
-        try:
-            build(version, kit / "torch")
-        except subprocess.CalledProcessError:
-            sys.exit(f"PyTorch {version} could not be fetched or built against: see above")
-        print(f"built for PyTorch {version}", flush=True)
+    # One wheel at a time is on the disk, and it downloads while the one before compiles.
+    downloads = ThreadPoolExecutor(1)
+    try:
+        for version, parts in zip(versions, downloads.map(fetch_version, versions), strict=True):
+            build(version, *parts, kit / "torch")
+            print(f"built for PyTorch {version}", flush=True)
+    except subprocess.CalledProcessError as error:
+        sys.exit(f"this failed: {' '.join(error.cmd)}")
+    finally:
+        downloads.shutdown(cancel_futures=True)
 
 
 if __name__ == "__main__":
