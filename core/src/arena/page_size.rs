@@ -45,9 +45,8 @@ impl Arena {
             ..=FEW_CALLS => (held / PAGES_WITHOUT_MOVES, request.min(held / FEWEST_PAGES)),
             _ => (held / PAGES_IN_TIER, 0),
         };
-        // A larger request is worth a page by itself, and the last one would leave much of it unused.
-        let shared =
-            Some(early.max(share.min(spare))).filter(|&ahead| ahead.min(EARLY_PAGE) >= request);
+        // Only requests that can share a page gain by it.
+        let shared = Some(early.max(share.min(spare))).filter(|&ahead| ahead >= request);
         let back = (held_before / STEPS_BACK).min(held_before.saturating_sub(held));
         let page = [early, share, of_request, request / PAGES_IN_REQUEST, back];
 
