@@ -40,6 +40,9 @@ use crate::heap::{Chunk, ChunkId, Heap, ensure};
 use crate::order::lanes::{LaneId, VACANT};
 use crate::vm::{Hole, PageTable, Tier};
 
+/// A trim that leaves at most this fraction of the peak in use ends a job.
+const JOB_IS_OVER: u64 = 8;
+
 /// Always true: every byte of the table's pages is either free in one lane, or taken for one claim.
 #[derive(Default)]
 pub(crate) struct Arena {
@@ -94,9 +97,18 @@ impl Arena {
         lanes.flat_map(|(lane, _)| self.free_memory(lane)).map(Span::len).sum()
     }
 
-    /// Follows a trim, before which at most `peak` bytes were in use.
+    /// Follows a release of free pages, before which at most `peak` bytes were in use.
     pub fn note_trim(&mut self, peak: u64) {
         self.peak_before_trim = peak;
+    }
+
+    /// Follows that in a trim of the user's, which left `live` bytes in use. A step that ends with a trim
+    /// keeps its weights, and must not pay for its moves again and again. But with almost nothing left
+    /// the job is over, and the next one starts as in a new pool.
+    pub fn forget_finished_job(&mut self, live: u64) {
+        if live <= self.peak_before_trim / JOB_IS_OVER {
+            (self.moves, self.largest_request, self.peak_before_trim) = Default::default();
+        }
     }
 }
 

@@ -37,7 +37,7 @@ pub(crate) struct Room {
     /// The most that may be reserved, and what is, in all arenas together.
     pub ceiling: u64,
     pub reserved: u64,
-    /// Whether the user has set a limit, and so expects memory to be short.
+    /// Whether the user has set a limit below the capacity, and so expects memory to be short.
     pub is_limited: bool,
     pub may_move: bool,
     /// After a refusal, nothing is taken ahead of need.

@@ -63,7 +63,8 @@ impl<'a, 'r> Attempt<'a, 'r> {
         let room = &mut self.room;
         self.pool.budget.with(|budget| {
             room.ceiling = room.ceiling.min(budget.ceiling);
-            room.is_limited = budget.limit.is_some();
+            room.is_limited =
+                budget.limit.is_some_and(|limit| limit < self.pool.config.info.capacity);
             room.may_move &= !budget.is_visited;
             budget.check_usable()
         })

@@ -114,7 +114,10 @@ impl Pool {
         for shard in self.shards.all() {
             self.drain(shard)?;
             released += self.release_all_clean(shard)?;
-            shard.with(|shard| shard.blocks.note_trim(&mut shard.arena));
+            shard.with(|Shard { arena, blocks, .. }| {
+                blocks.note_trim(arena);
+                arena.forget_finished_job(blocks.stats().in_use);
+            });
         }
         self.shards.set_merged(false);
         // A moved stream's second lane must close before its first can.

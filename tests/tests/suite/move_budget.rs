@@ -71,3 +71,15 @@ fn on_a_device_that_others_have_filled_pages_move_whatever_that_costs() {
     (0..ROUNDS).for_each(|_| _ = churn.round(4));
     assert_eq!((churn.runtime.audit(), gpu.check()), (Ok(()), Ok(())));
 }
+
+#[test]
+fn a_job_after_a_trim_is_as_tight_as_in_a_new_pool() {
+    let mut churn = Churn::new(mock::Device::new().builder());
+    (0..ROUNDS).for_each(|_| _ = churn.round(4));
+    assert!(churn.reserved() > PAGES * PAGE, "the first job spent the budget");
+    churn.blocks.drain(..).for_each(|addr| free(&churn.runtime, addr));
+    churn.runtime.trim().unwrap();
+    churn.blocks.extend((0..PAGES).map(|_| churn.stream.allocate(PAGE).unwrap()));
+    (0..50).for_each(|_| _ = churn.round(4));
+    assert_eq!(churn.reserved(), PAGES * PAGE);
+}

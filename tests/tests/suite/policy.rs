@@ -37,8 +37,10 @@ fn growth_adds_only_what_is_missing() {
 #[test]
 fn pages_grow_with_the_pool_and_shrink_with_its_limit() {
     let builder = || mock::Device::new().builder();
+    let capacity = builder().build().unwrap().device_info().capacity;
     for (builder, later_limit, size, page) in [
         (builder(), None, 3, 256),
+        (builder(), Some(capacity), 3, 256),
         (builder().limit(gib(4)), None, 4, 2),
         (builder().limit(gib(64)), None, 4, 16),
         (builder(), Some(gib(4)), 4, 2),
