@@ -37,9 +37,10 @@ impl Headroom {
     #[inline(always)]
     pub fn note_request(&mut self, size: u64) -> bool {
         self.latest = size;
-        self.octaves == 0
+        !self.is_on()
     }
 
+    #[inline(always)]
     pub fn is_on(&self) -> bool {
         self.octaves != 0
     }

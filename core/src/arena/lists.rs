@@ -182,7 +182,7 @@ impl FreeLists {
 
     /// The warm path's `give`, for a claim without pieces and its own lane.
     #[inline(always)]
-    pub fn give_back(&mut self, id: ChunkId) {
+    pub fn give_warm(&mut self, id: ChunkId) {
         let Tag { lane: own, tier, .. } = self.heap[id].tag;
         let lane = &mut self.lanes[own];
         lane.unpin();

@@ -131,8 +131,8 @@ impl Arena {
     /// The same with headroom, in whichever tier is open to the request.
     pub fn take(&mut self, lane: LaneId, size: u64) -> Option<ChunkId> {
         let (tier, most) = (self.tier_of(size), self.headroom.pad(size));
-        let may_spill = tier == Tier::Small && !self.is_segregated;
-        let mut tiers = [tier].into_iter().chain(may_spill.then_some(Tier::Large));
+        let may_share = tier == Tier::Small && !self.is_segregated;
+        let mut tiers = [tier].into_iter().chain(may_share.then_some(Tier::Large));
         let (id, tag) = tiers.find_map(|tier| self.take_untagged(lane, tier, size, most))?;
         *self.lists.heap.tag_mut(id) = tag;
         Some(id)

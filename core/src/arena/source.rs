@@ -3,7 +3,7 @@
 use alloc::vec::Vec;
 
 use super::Arena;
-use crate::base::addr::{QUANTUM, Span, round_up};
+use crate::base::addr::{QUANTUM, Span, round_up, round_up_size};
 use crate::heap::ChunkId;
 use crate::order::lanes::{CLEAN, LaneId};
 use crate::vm::{Page, Tier};
@@ -114,7 +114,7 @@ impl Rounding {
     /// For the size of a live block, of a source without classes.
     #[inline(always)]
     pub fn to_unit(self, bytes: u64) -> u64 {
-        (bytes.wrapping_sub(1) | (self.unit - 1)).wrapping_add(1)
+        round_up_size(bytes, self.unit)
     }
 
     pub fn apply(self, bytes: u64) -> u64 {

@@ -53,6 +53,12 @@ pub(crate) const fn round_down(value: u64, unit: u64) -> u64 {
     value & !(unit - 1)
 }
 
+/// Like [`round_up`] in fewer instructions, for a size from 1 to `MAX_CAPACITY`.
+#[inline(always)]
+pub(crate) const fn round_up_size(size: u64, unit: u64) -> u64 {
+    ((size - 1) | (unit - 1)) + 1
+}
+
 /// Peaks rarely rise once a job is warm, so a branch costs less than always storing.
 #[inline(always)]
 pub(crate) fn raise(peak: &mut u64, now: u64) {

@@ -212,14 +212,16 @@ impl<'a> Attempt<'a, '_> {
             if may_wait { pool.drain(shard) } else { pool.collect(shard, Scope::All, ALL) }?;
             pool.release_clean(shard)?;
         }
-        let mut placed = self.place()?;
+        if let Some(placed) = self.place()? {
+            return Ok(Some(placed));
+        }
         // What is left in the others lies in pages that are partly in use.
         for shard in others().filter(|_| !request.is_private) {
-            if placed.is_none() {
-                let place = |lane| self.elsewhere(shard, lane).place();
-                placed = pool.with_lane_in(shard, request, place)?;
+            let place = |lane| self.elsewhere(shard, lane).place();
+            if let Some(placed) = pool.with_lane_in(shard, request, place)? {
+                return Ok(Some(placed));
             }
         }
-        Ok(placed)
+        Ok(None)
     }
 }

@@ -10,7 +10,7 @@ use super::reclaim::{DEPTH, Scope};
 use super::shards::Contention;
 use super::{Config, Pool, Record, Stats};
 use crate::arena::{Arena, Owner, Retention, Tag};
-use crate::base::addr::MAX_CAPACITY;
+use crate::base::addr::{MAX_CAPACITY, round_up_size};
 use crate::base::error::{Error, Result};
 use crate::base::sync::{Counter, Lock, nanos};
 use crate::base::wait::Waiters;
@@ -160,7 +160,7 @@ fn free_warm(shard: &Lock<Shard>, addr: u64, owner: Owner) -> Then {
         let Some(id) = shard.blocks.dismiss_plain(&mut shard.arena, addr, owner) else {
             return Then::NotFound;
         };
-        shard.arena.lists.give_back(id);
+        shard.arena.lists.give_warm(id);
         let is_done = shard.starved.is_empty() && shard.blocks.stats().live_allocations > 0;
         if is_done { Then::Nothing } else { shard.after_free() }
     })
@@ -178,7 +178,7 @@ impl Pool {
     ) -> Option<NonZeroU64> {
         let (shard, lane) = self.shards.route(timeline, lane);
         (1..=MAX_CAPACITY).contains(&bytes).then_some(())?;
-        let size = ((bytes - 1) | (self.config.quantum - 1)) + 1;
+        let size = round_up_size(bytes, self.config.quantum);
         take_warm(shard, lane, (bytes, size), owner, &self.id_ranges)
             .or_else(|| self.take_patiently(shard, (lane, timeline), (bytes, size), owner))
     }
