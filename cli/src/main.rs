@@ -9,6 +9,7 @@ mod input;
 mod progress;
 mod replay;
 mod report;
+mod script;
 mod setup;
 mod simulate;
 mod trace;
@@ -29,6 +30,7 @@ use failure::Failure;
 use input::Input;
 use replay::Replay;
 use report::Report;
+use script::Script;
 use setup::Setup;
 
 /// Tools for GPU memory.
@@ -141,12 +143,12 @@ fn compare(args: &StudyArgs) -> Result<String, Failure> {
 }
 
 fn replay(args: &ReplayArgs) -> Result<String, Failure> {
-    let mut trace = args.input.load()?;
-    trace.close();
+    let trace = args.input.load()?;
+    let script = Script::of(&trace);
     let backend = Backend::open(args.device, args.setup.limit)?;
     let (runtime, findings) = args.setup.build(backend.builder())?;
     let verifier = args.verify.then(|| backend.verifier()).transpose()?;
-    let replay = Replay { trace: &trace, runtime: &runtime, verifier: verifier.as_deref() };
+    let replay = Replay { script: &script, runtime: &runtime, verifier: verifier.as_deref() };
     let passes = replay.run(args.passes, args.threads)?;
     findings.conclude(&runtime)?;
     let report = Report::new(&backend, args.setup, &replay, &passes, args.threads);

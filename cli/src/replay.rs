@@ -1,21 +1,21 @@
-//! Serves a trace's operations through the public raw API, and times each pass.
+//! Serves a job again and again, on one thread or several, and times each pass.
 
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use tightfit::{Runtime, Stream};
+use tightfit::Runtime;
 
 use crate::failure::Failure;
 use crate::progress;
-use crate::trace::{Op, Trace};
+use crate::script::{Halt, Player, Script};
 use crate::verify::{Block, Verifier};
 
 /// Unless the user says otherwise.
 pub const PASSES: u32 = 8;
 
 pub struct Replay<'a> {
-    pub trace: &'a Trace,
+    pub script: &'a Script<'a>,
     pub runtime: &'a Runtime,
     pub verifier: Option<&'a dyn Verifier>,
 }
@@ -25,43 +25,26 @@ pub struct Pass {
     pub backend_calls: u64,
 }
 
-/// One thread's copy of the job.
-struct Job {
-    streams: Vec<Stream>,
-    /// By slot.
-    addresses: Vec<u64>,
+/// Why a pass stopped.
+type Stop = Box<dyn std::error::Error>;
+
+struct Job<'a> {
+    player: Player<'a>,
     /// By slot, when verifying.
     blocks: Vec<Block>,
     /// Makes its patterns differ from every other pass's and thread's.
     next_serial: u64,
 }
 
-/// `addresses` holds the live blocks by slot.
-#[inline(always)]
-pub fn serve(
-    runtime: &Runtime,
-    streams: &[Stream],
-    addresses: &mut [u64],
-    op: &Op,
-) -> tightfit::Result<()> {
-    let addr = &mut addresses[op.slot as usize];
-    if op.is_free {
-        // SAFETY: a trace frees each of its own allocations once, after its last use.
-        return unsafe { runtime.free(*addr) };
-    }
-    *addr = streams[usize::from(op.stream)].allocate(op.size)?;
-    Ok(())
-}
-
 impl Replay<'_> {
     pub fn run(&self, passes: u32, threads: u32) -> Result<Vec<Pass>, Failure> {
-        let job = |thread: u32| -> Result<Job, Failure> {
+        let job = |thread: u32| -> Result<Job<'_>, Failure> {
             Ok(Job {
-                streams: (0..self.trace.streams)
-                    .map(|_| self.runtime.stream())
-                    .collect::<Result<_, _>>()?,
-                addresses: vec![0; self.trace.slots],
-                blocks: vec![Block::default(); self.trace.slots],
+                player: Player::new(self.script, self.runtime)?,
+                blocks: vec![
+                    Block::default();
+                    self.verifier.map_or(0, |_| self.script.trace.slots)
+                ],
                 next_serial: u64::from(thread) << 48,
             })
         };
@@ -69,7 +52,7 @@ impl Replay<'_> {
         let crew = Crew { barrier: Barrier::new(threads as usize), failed: AtomicBool::new(false) };
         let bar = progress::bar("replaying", Some(passes.into()));
         let passes = std::thread::scope(|scope| {
-            let work = |mut job: Job| self.work(&mut job, passes, &crew, || ());
+            let work = |mut job: Job<'_>| self.work(&mut job, passes, &crew, || ());
             let others: Vec<_> =
                 others.into_iter().map(|job| scope.spawn(move || work(job))).collect();
             let own = self.work(&mut own, passes, &crew, || bar.inc(1));
@@ -84,7 +67,7 @@ impl Replay<'_> {
     /// All threads start and end each pass together, so any of them can time it.
     fn work(
         &self,
-        job: &mut Job,
+        job: &mut Job<'_>,
         passes: u32,
         crew: &Crew,
         after_pass: impl Fn(),
@@ -96,51 +79,25 @@ impl Replay<'_> {
             crew.barrier.wait();
             let start = Instant::now();
             let outcome = match self.verifier {
-                None => self.pass(job),
-                Some(verifier) => self.verified_pass(job, verifier),
+                None => {
+                    job.player.pass(false, |player, at, op| Ok(player.serve(at, op).map(drop)?))
+                }
+                Some(verifier) => job.verified_pass(verifier),
             };
             crew.failed.fetch_or(outcome.is_err(), Ordering::Relaxed);
             crew.barrier.wait();
             times.push(Pass { time: start.elapsed(), backend_calls: calls() - before });
             after_pass();
-            outcome.map_err(|(op, why)| {
-                Failure::Run(format!("{}, pass {pass}: {why}", self.trace.place_of(op)))
+            outcome.map_err(|Halt { done, request, error }| {
+                let trace = self.script.trace;
+                let place = trace.place(request.map_or_else(|| trace.line_of(done), |r| r.line));
+                Failure::Run(format!("{place}, pass {pass}: {error}"))
             })?;
             if crew.failed.load(Ordering::Relaxed) {
                 break;
             }
         }
         Ok(times)
-    }
-
-    fn pass(&self, job: &mut Job) -> Result<(), (usize, String)> {
-        for (index, op) in self.trace.ops.iter().enumerate() {
-            serve(self.runtime, &job.streams, &mut job.addresses, op)
-                .map_err(|error| (index, error.to_string()))?;
-        }
-        Ok(())
-    }
-
-    /// Only queues work. Waiting for any of it would hide the very faults that it looks for.
-    fn verified_pass(&self, job: &mut Job, verifier: &dyn Verifier) -> Result<(), (usize, String)> {
-        for (index, op) in self.trace.ops.iter().enumerate() {
-            let (slot, stream) = (op.slot as usize, usize::from(op.stream));
-            if op.is_free {
-                verifier
-                    .check(&job.streams[stream], job.blocks[slot])
-                    .map_err(|why| (index, why))?;
-            }
-            serve(self.runtime, &job.streams, &mut job.addresses, op)
-                .map_err(|error| (index, error.to_string()))?;
-            if !op.is_free {
-                job.next_serial += 1;
-                job.blocks[slot] = Block::new(job.addresses[slot], op.size, job.next_serial, index);
-                verifier
-                    .fill(&job.streams[stream], job.blocks[slot])
-                    .map_err(|why| (index, why))?;
-            }
-        }
-        Ok(())
     }
 
     fn read_checks(&self) -> Result<(), Failure> {
@@ -151,9 +108,28 @@ impl Replay<'_> {
             None => Ok(()),
             Some(op) => Err(failed(format!(
                 "the block of {} was overwritten while live",
-                self.trace.place_of(op)
+                self.script.trace.place_of(op)
             ))),
         }
+    }
+}
+
+impl Job<'_> {
+    /// Only queues work. Waiting for any of it would hide the very faults that it looks for.
+    fn verified_pass(&mut self, verifier: &dyn Verifier) -> Result<(), Halt<Stop>> {
+        self.player.pass(false, |player, index, op| {
+            let block = &mut self.blocks[op.slot as usize];
+            if op.is_free {
+                verifier.check(player.stream(op), *block)?;
+            }
+            let address = player.serve(index, op)?;
+            if !op.is_free {
+                self.next_serial += 1;
+                *block = Block::new(address, op.size, self.next_serial, index);
+                verifier.fill(player.stream(op), *block)?;
+            }
+            Ok(())
+        })
     }
 }
 
@@ -166,9 +142,10 @@ struct Crew {
 mod tests {
     use std::sync::Mutex;
 
-    use tightfit::mock;
+    use tightfit::{Stream, mock};
 
     use super::*;
+    use crate::trace::Trace;
     use crate::verify::OnMock;
 
     /// Two streams take turns with the same amount of memory.
@@ -211,7 +188,7 @@ mod tests {
         let (honest, early) =
             (OnMock::new(), Early(OnMock::new(), runtime.clone(), Mutex::default()));
         let verifier: Option<&dyn Verifier> = Some(if plant { &early } else { &honest });
-        Replay { trace: &relay(), runtime, verifier }.run(2, 1).map(drop)
+        Replay { script: &Script::of(&relay()), runtime, verifier }.run(2, 1).map(drop)
     }
 
     #[test]

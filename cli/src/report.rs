@@ -40,7 +40,7 @@ impl Report {
         passes: &[Pass],
         threads: u32,
     ) -> Self {
-        let ops = replay.trace.ops.len() as u64 * u64::from(threads);
+        let ops = replay.script.ops() as u64 * u64::from(threads);
         let warm = passes.get(1..).filter(|warm| !warm.is_empty());
         let ns_per_op = |pass: &Pass| pass.time.as_nanos() as f64 / ops.max(1) as f64;
         let mut times: Vec<f64> = warm.into_iter().flatten().map(ns_per_op).collect();

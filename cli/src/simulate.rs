@@ -6,6 +6,8 @@ use crate::analysis::Stuck;
 use crate::backend::{MAX_MOCK, mock_for};
 use crate::failure::Failure;
 use crate::progress;
+use crate::replay::PASSES;
+use crate::script::{Halt, Player, Script};
 use crate::setup::Setup;
 use crate::trace::Trace;
 
@@ -25,40 +27,70 @@ pub fn too_large(trace: &Trace) -> Option<String> {
     Some(format!("the job needs more than the {what} that can be simulated"))
 }
 
+/// Whether a job was served to its end.
+pub enum Fit {
+    Yes,
+    No(Box<Stuck>),
+    /// With the reason.
+    Unknown(String),
+}
+
+impl Fit {
+    pub fn known(&self) -> Option<bool> {
+        match self {
+            Self::Yes => Some(true),
+            Self::No(_) => Some(false),
+            Self::Unknown(_) => None,
+        }
+    }
+
+    pub fn stuck(&self) -> Option<&Stuck> {
+        if let Self::No(stuck) = self { Some(stuck) } else { None }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Simulation<'a> {
-    pub trace: &'a Trace,
+    pub script: &'a Script<'a>,
     pub setup: Setup,
     /// Whether to also serve, and at once free, the last request that the file shows as refused.
     pub with_refused: bool,
-    /// More than one needs a closed trace.
     pub passes: u32,
 }
 
 pub struct Outcome {
     pub peak_reserved: u64,
     pub backend_calls: u64,
-    pub stuck: Option<Stuck>,
+    pub fit: Fit,
 }
 
 impl<'a> Simulation<'a> {
     /// One pass, with the default settings.
-    pub fn of(trace: &'a Trace) -> Self {
-        Self { trace, setup: Setup::default(), with_refused: false, passes: 1 }
+    pub fn of(script: &'a Script<'a>) -> Self {
+        Self { script, setup: Setup::default(), with_refused: false, passes: 1 }
     }
 
-    /// On a device of this size, with the request that failed. `None` if the mock has no such size.
-    pub fn within(self, capacity: u64) -> Option<Self> {
-        let is_possible = (GRANULE..=MAX_MOCK).contains(&capacity);
-        let setup = Setup { limit: Some(capacity), ..self.setup };
-        is_possible.then_some(Self { setup, with_refused: true, ..self })
+    /// What every command means by "fits": `replay --limit` completes, and would also if it served
+    /// the last request that failed.
+    pub fn fit(self, limit: u64, task: &str) -> Result<Fit, Failure> {
+        if !(GRANULE..=MAX_MOCK).contains(&limit) {
+            let why = format!("a device of {} cannot be simulated", ByteSize(limit));
+            return Ok(Fit::Unknown(why));
+        }
+        let setup = Setup { limit: Some(limit), ..self.setup };
+        let run = |with_refused| Self { setup, with_refused, passes: PASSES, ..self }.run(task);
+        match run(true)?.fit {
+            // That request changes where later blocks go, and may do so for the better.
+            Fit::Yes if self.script.has_refusal() => Ok(run(false)?.fit),
+            fit => Ok(fit),
+        }
     }
 
     pub fn run(self, task: &str) -> Result<Outcome, Failure> {
         self.watch(task, |_, _| ())
     }
 
-    /// Calls `watcher` after each operation, with the number done in this pass.
+    /// Calls `watcher` after each of the file's operations, with the number done in this pass.
     pub fn watch(
         self,
         task: &str,
@@ -66,9 +98,9 @@ impl<'a> Simulation<'a> {
     ) -> Result<Outcome, Failure> {
         let device = mock_for(self.setup.limit.unwrap_or(MAX_MOCK));
         let (runtime, _) = self.setup.build(Runtime::builder(device))?;
-        let stuck = self.serve(&runtime, task, &mut watcher)?;
+        let fit = self.serve(&runtime, task, &mut watcher)?;
         let usage = runtime.device_usage().unwrap_or_default();
-        Ok(Outcome { peak_reserved: usage.peak_bytes, backend_calls: usage.calls, stuck })
+        Ok(Outcome { peak_reserved: usage.peak_bytes, backend_calls: usage.calls, fit })
     }
 
     fn serve(
@@ -76,35 +108,32 @@ impl<'a> Simulation<'a> {
         runtime: &Runtime,
         task: &str,
         watcher: &mut impl FnMut(usize, &Runtime),
-    ) -> Result<Option<Stuck>, Error> {
+    ) -> Result<Fit, Error> {
         const BATCH: usize = 1 << 14;
-        let trace = self.trace;
-        let streams =
-            (0..trace.streams).map(|_| runtime.stream()).collect::<Result<Vec<_>, _>>()?;
-        let refused = trace.refusals().next_back().filter(|_| self.with_refused);
-        let mut addresses = vec![0; trace.slots];
-        let bar = progress::bar(task, Some(trace.ops.len() as u64 * u64::from(self.passes)));
-        let stuck = |error, done, refusal| match error {
-            Error::OutOfMemory(report) => Ok(Some(Stuck { done, refusal, report: *report })),
-            other => Err(other),
-        };
-        for done in (0..self.passes).flat_map(|_| 0..=trace.ops.len()) {
-            if let Some((_, refusal)) = refused.filter(|(at, _)| *at == done) {
-                match streams[usize::from(refusal.stream)].allocate(refusal.size) {
-                    // SAFETY: it was allocated just now, and nothing uses it.
-                    Ok(address) => unsafe { runtime.free(address)? },
-                    Err(error) => return stuck(error, done, Some(refusal)),
+        let mut player = Player::new(self.script, runtime)?;
+        let bar = progress::bar(task, Some(self.script.ops() as u64 * u64::from(self.passes)));
+        let recorded = self.script.trace.ops.len();
+        for pass in 1..=self.passes {
+            let mut done = 0;
+            let outcome = player.pass(self.with_refused, |player, index, op| {
+                player.serve(index, op)?;
+                done += 1;
+                if done <= recorded {
+                    watcher(done, runtime);
                 }
-            }
-            let Some(op) = trace.ops.get(done) else { continue };
-            if let Err(error) = crate::replay::serve(runtime, &streams, &mut addresses, op) {
-                return stuck(error, done, None);
-            }
-            watcher(done + 1, runtime);
-            if (done + 1).is_multiple_of(BATCH) {
-                bar.inc(BATCH as u64);
+                if done.is_multiple_of(BATCH) {
+                    bar.inc(BATCH as u64);
+                }
+                Ok(())
+            });
+            match outcome {
+                Ok(()) => {}
+                Err(Halt { done, request: refusal, error: Error::OutOfMemory(report) }) => {
+                    return Ok(Fit::No(Stuck { done, pass, refusal, report: *report }.into()));
+                }
+                Err(halt) => return Err(halt.error),
             }
         }
-        Ok(None)
+        Ok(Fit::Yes)
     }
 }

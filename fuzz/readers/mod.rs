@@ -8,7 +8,7 @@ use crate::trace::{self, Limits};
 
 pub fn check(file: &[u8]) {
     let limits = Limits { bytes: 1 << 20, ..Limits::STANDARD };
-    let Ok(mut trace) = trace::read(file, Some(0), limits) else { return };
+    let Ok(trace) = trace::read(file, Some(0), limits) else { return };
     if analysis::check(&trace).is_ok() {
         let peak = Peak::of(&trace);
         assert_eq!([peak.walk.requested, peak.groups.bytes], [trace.peak_requested(); 2]);
@@ -23,7 +23,6 @@ pub fn check(file: &[u8]) {
     }
 
     // A replay's frees are sound only if this holds.
-    trace.close();
     let mut live = HashMap::new();
     for op in &trace.ops {
         assert!((op.slot as usize) < trace.slots && usize::from(op.stream) < trace.streams);
@@ -33,5 +32,6 @@ pub fn check(file: &[u8]) {
             assert_eq!(live.insert(op.slot, (op.size, op.stream)), None);
         }
     }
-    assert!(live.is_empty());
+    let leftovers = trace.leftovers().into_iter().map(|at| trace.ops[at as usize]);
+    assert_eq!(live, leftovers.map(|op| (op.slot, (op.size, op.stream))).collect());
 }

@@ -13,6 +13,8 @@ const SEGMENT_ROUNDING: u64 = mib(20);
 pub struct Stuck {
     /// Operations before it.
     pub done: usize,
+    /// From 1.
+    pub pass: u32,
     /// The request, unless it is the next operation.
     pub refusal: Option<Refusal>,
     pub report: OutOfMemory,
@@ -20,7 +22,9 @@ pub struct Stuck {
 
 impl Stuck {
     pub fn place(&self, trace: &Trace) -> String {
-        self.refusal.map_or_else(|| trace.moment_of(self.done), |refusal| trace.place(refusal.line))
+        let place =
+            self.refusal.map_or_else(|| trace.moment_of(self.done), |r| trace.place(r.line));
+        if self.pass > 1 { format!("{place}, pass {}", self.pass) } else { place }
     }
 }
 
@@ -62,7 +66,8 @@ impl Incident {
         let mut walk = Walk::new(trace);
         while walk.done < stuck.done && walk.next().is_some() {}
         let incident = Self::at(&walk, stuck.refusal, stuck.report.ceiling);
-        Self { shortage: Shortage::from(&stuck.report), is_recorded: false, ..incident }
+        let (shortage, place) = (Shortage::from(&stuck.report), stuck.place(trace));
+        Self { shortage, place, is_recorded: false, ..incident }
     }
 
     /// The last failure of the file. Under a `limit`, the first request that passes it comes first.

@@ -105,8 +105,10 @@ impl Iterator for Walk<'_> {
         match (step, &mut self.segments) {
             (Step::Op(op), _) => self.apply(op),
             (Step::Mark(Mark::Pending(slot)), _) => self.pend(slot),
-            (Step::Mark(Mark::Reserve(start, end)), Some(ranges)) => ranges.insert(start, end),
-            (Step::Mark(Mark::Release(start, end)), Some(ranges)) => ranges.remove(start, end),
+            (Step::Mark(Mark::Reserve(start, end, owner)), Some(ranges)) => {
+                ranges.insert(start, end, owner)
+            }
+            (Step::Mark(Mark::Release(start, end, _)), Some(ranges)) => ranges.remove(start, end),
             (Step::Mark(_), _) => {}
         }
         Some(step)

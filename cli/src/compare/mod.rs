@@ -10,8 +10,9 @@ use tightfit::AllocatorKind;
 
 use crate::analysis::{self, Incident};
 use crate::failure::Failure;
+use crate::script::Script;
 use crate::setup::Setup;
-use crate::simulate::{self, Simulation};
+use crate::simulate::{self, Fit, Simulation};
 use crate::trace::Trace;
 
 /// As `--slack` takes them.
@@ -45,45 +46,45 @@ struct Row {
 
 impl Row {
     fn of(
-        trace: &Trace,
+        script: &Script<'_>,
         allocator: AllocatorKind,
         slack_name: Option<&'static str>,
         device: Option<u64>,
     ) -> Result<Self, Failure> {
         let slack = slack_name.map(str::parse).transpose()?;
         let setup = Setup { allocator, slack, ..Setup::default() };
-        let simulation = Simulation { setup, ..Simulation::of(trace) };
+        let simulation = Simulation { setup, ..Simulation::of(script) };
         let task = format!("{allocator} {}", slack_name.unwrap_or_default());
-        let unlimited = Some(simulation.run(&task)?).filter(|outcome| outcome.stuck.is_none());
-        let on_device = device.and_then(|size| simulation.within(size));
-        let on_device = on_device.map(|simulation| simulation.run(&task)).transpose()?;
+        let unlimited =
+            Some(simulation.run(&task)?).filter(|outcome| matches!(outcome.fit, Fit::Yes));
+        let fit = device.map(|size| simulation.fit(size, &task)).transpose()?;
         Ok(Self {
             allocator: allocator.to_string(),
             slack: slack_name,
             default: slack == Some(Default::default()),
             peak_reserved_bytes: unlimited.as_ref().map(|outcome| outcome.peak_reserved),
             backend_calls: unlimited.map(|outcome| outcome.backend_calls),
-            fits: on_device.as_ref().map(|outcome| outcome.stuck.is_none()),
-            fails_at: on_device.and_then(|outcome| outcome.stuck).map(|stuck| stuck.place(trace)),
+            fits: fit.as_ref().and_then(Fit::known),
+            fails_at: fit.as_ref().and_then(Fit::stuck).map(|stuck| stuck.place(script.trace)),
         })
     }
 }
 
 impl Comparison {
-    pub fn of(mut trace: Trace, limit: Option<u64>) -> Result<Self, Failure> {
+    pub fn of(trace: Trace, limit: Option<u64>) -> Result<Self, Failure> {
         let peak = trace.peak_requested();
         if let Some(why) = simulate::too_large(&trace) {
             return Err(Failure::Input(format!("{why}. `tightfit explain` can still read it")));
         }
         let device = analysis::capacity(limit, Incident::find(&trace, limit).as_ref());
-        trace.close();
+        let script = Script::of(&trace);
         let best_fit = SLACKS.map(|slack| (AllocatorKind::BestFit, Some(slack)));
         let others = AllocatorKind::ALL.iter().filter(|kind| **kind != AllocatorKind::BestFit);
         let allocators = (best_fit.into_iter().chain(others.map(|kind| (*kind, None))))
-            .map(|(kind, slack)| Row::of(&trace, kind, slack, device))
+            .map(|(kind, slack)| Row::of(&script, kind, slack, device))
             .collect::<Result<_, _>>()?;
 
-        let simulation = Simulation::of(&trace);
+        let simulation = Simulation::of(&script);
         let smallest = search::smallest_limit(simulation, peak)?;
         let failed = trace.refusals().next_back().map(|(_, refusal)| refusal.size);
         let with_failed = smallest.zip(failed).map(|(smallest, size)| {

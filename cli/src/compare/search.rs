@@ -8,7 +8,7 @@ use tightfit::ByteSize;
 use crate::backend::MAX_MOCK;
 use crate::failure::Failure;
 use crate::replay::PASSES;
-use crate::simulate::{GRANULE, Simulation};
+use crate::simulate::{Fit, GRANULE, Simulation};
 
 /// From `low` to `high`, a number that holds and is `low` or follows one that does not. The answer is
 /// usually near `low`, so the steps start small and double.
@@ -34,14 +34,18 @@ fn first<E>(
     Ok(Some(good))
 }
 
-/// From `least` up. `None` if not even the largest mock is enough. The trace must be closed.
+/// From `least` up. `None` if not even the largest mock is enough.
 pub fn smallest_limit(simulation: Simulation<'_>, least: u64) -> Result<Option<u64>, Failure> {
     let search = |low, passes| {
         first(low, MAX_MOCK / GRANULE, |granules| {
             let mut trial = Simulation { passes, ..simulation };
             trial.setup.limit = Some(granules * GRANULE);
-            let outcome = trial.run(&format!("trying {}", ByteSize(granules * GRANULE)));
-            outcome.map(|outcome| outcome.stuck.is_none())
+            let task = format!("trying {}", ByteSize(granules * GRANULE));
+            let fit = match passes {
+                PASSES if trial.with_refused => trial.fit(granules * GRANULE, &task),
+                _ => trial.run(&task).map(|outcome| outcome.fit),
+            };
+            fit.map(|fit| matches!(fit, Fit::Yes))
         })
     };
     // A limit that only a fresh pool can meet is no use to a job that goes on. One pass finds the

@@ -11,7 +11,8 @@ use tightfit::explain::{Evidence, Groups};
 use crate::analysis::{self, Incident, Key, Peak};
 use crate::failure::Failure;
 use crate::progress;
-use crate::simulate::{self, Simulation};
+use crate::script::Script;
+use crate::simulate::{self, Fit, Simulation};
 use crate::trace::Trace;
 use timeline::Scale;
 
@@ -42,15 +43,16 @@ fn rerun(trace: &Trace) -> Result<Result<Rerun, String>, Failure> {
     }
     let scale = Scale::of(trace);
     let mut reserved = vec![0; scale.columns];
-    let outcome = Simulation::of(trace).watch("simulating", |done, runtime| {
+    let outcome = Simulation::of(&Script::of(trace)).watch("simulating", |done, runtime| {
         if let Some(column) = scale.column_ending_at(done) {
             reserved[column] = runtime.stats().peak_reserved;
             runtime.reset_peaks();
         }
     })?;
-    Ok(match outcome.stuck {
-        Some(stuck) => Err(stuck.report.to_string()),
-        None => Ok(Rerun { peak_reserved: outcome.peak_reserved, reserved, fits: None }),
+    Ok(match outcome.fit {
+        Fit::Yes => Ok(Rerun { peak_reserved: outcome.peak_reserved, reserved, fits: None }),
+        Fit::No(stuck) => Err(stuck.report.to_string()),
+        Fit::Unknown(why) => Err(why),
     })
 }
 
@@ -61,12 +63,12 @@ impl<'a> Explanation<'a> {
         let mut incident = Incident::find(trace, limit);
         let capacity = analysis::capacity(limit, incident.as_ref());
         if let Ok(rerun) = &mut rerun
-            && let Some(simulation) = capacity.and_then(|size| Simulation::of(trace).within(size))
+            && let Some(size) = capacity
         {
-            let stuck = simulation.run("simulating on the device")?.stuck;
-            rerun.fits = Some(stuck.is_none());
+            let fit = Simulation::of(&Script::of(trace)).fit(size, "simulating on the device")?;
+            rerun.fits = fit.known();
             // The sizes may add up, and still not fit.
-            incident = incident.or(stuck.map(|stuck| Incident::of_tightfit(trace, &stuck)));
+            incident = incident.or(fit.stuck().map(|stuck| Incident::of_tightfit(trace, stuck)));
         }
         let bar = progress::bar("analysing", Some(2));
         let end = incident.as_ref().map_or(trace.ops.len(), |incident| incident.done);

@@ -5,16 +5,17 @@ use std::hash::BuildHasher;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
 
-use super::{Mark, Op, Refusal, SiteId, Trace};
+use super::{Format, Mark, Op, Owner, PoolId, Refusal, SiteId, Trace};
 
 /// Real jobs have a handful. Each becomes a stream on the device.
 const MAX_STREAMS: usize = 4096;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Event {
     pub pointer: u64,
     pub size: u64,
     pub stream: u64,
+    pub pool: Option<PoolId>,
     pub site: Option<SiteId>,
     pub line: u32,
 }
@@ -27,6 +28,7 @@ pub struct Builder {
     latest: HashTable<u32>,
     hasher: DefaultHashBuilder,
     streams: HashMap<u64, u16>,
+    pools: HashMap<(u64, u64), PoolId>,
     spare_slots: Vec<u32>,
     /// The operations that belong before the history, in rising order.
     early: Vec<u32>,
@@ -43,8 +45,9 @@ fn hoist<T: Copy>(items: &mut [T], chosen: &[u32]) {
 }
 
 impl Builder {
-    pub fn for_snapshot() -> Self {
-        Self { trace: Trace { is_snapshot: true, ..Trace::default() }, ..Self::default() }
+    pub fn new(format: Format) -> Self {
+        let is_snapshot = matches!(format, Format::Snapshot | Format::Profile);
+        Self { trace: Trace { format, is_snapshot, ..Trace::default() }, ..Self::default() }
     }
 
     pub fn warn(&mut self, warning: String) {
@@ -81,9 +84,9 @@ impl Builder {
     }
 
     pub fn refuse(&mut self, event: Event, device_free: Option<u64>) -> Result<(), String> {
-        let Event { size, site, line, .. } = event;
+        let Event { size, pool, site, line, .. } = event;
         let stream = self.stream(event.stream)?;
-        self.mark(Mark::Refused(Refusal { size, stream, device_free, site, line }));
+        self.mark(Mark::Refused(Refusal { size, stream, pool, device_free, site, line }));
         Ok(())
     }
 
@@ -106,6 +109,21 @@ impl Builder {
 
     pub fn mark(&mut self, mark: Mark) {
         self.trace.marks.push((self.now(), mark));
+    }
+
+    /// The pool that PyTorch numbers so. Its ordinary one is `(0, 0)`.
+    pub fn pool(&mut self, name: (u64, u64)) -> Result<Option<PoolId>, String> {
+        if name != (0, 0) && !self.pools.contains_key(&name) {
+            self.trace.pools.push(name);
+            let id = u16::try_from(self.trace.pools.len()).ok().and_then(PoolId::new);
+            let too_many = || format!("the job uses more than {} private pools", PoolId::MAX);
+            self.pools.insert(name, id.ok_or_else(too_many)?);
+        }
+        Ok(self.pools.get(&name).copied())
+    }
+
+    pub fn owner(&mut self, stream: u64, pool: Option<PoolId>) -> Result<Owner, String> {
+        Ok(Owner { stream: self.stream(stream)?, pool })
     }
 
     /// The operations of the history so far.
@@ -164,6 +182,7 @@ impl Builder {
         trace.addresses.push(event.pointer);
         trace.lines.push(event.line);
         trace.site_ids.extend(trace.is_snapshot.then_some(event.site));
+        trace.pool_ids.extend(trace.is_snapshot.then_some(event.pool));
         let address = |at: &u32| trace.addresses[*at as usize];
         let (hash, rehash) =
             (hasher.hash_one(event.pointer), |at: &u32| hasher.hash_one(address(at)));
@@ -199,6 +218,10 @@ impl Builder {
         hoist(&mut trace.lines, &early);
         if trace.is_snapshot {
             hoist(&mut trace.site_ids, &early);
+            hoist(&mut trace.pool_ids, &early);
+        }
+        if trace.pools.is_empty() {
+            trace.pool_ids = Vec::new();
         }
         trace.marks.iter_mut().for_each(|(at, _)| *at += count);
         (trace.early, trace.streams) = (count, streams.len());

@@ -10,6 +10,7 @@ mod snapshot;
 mod text;
 
 use std::io::Read;
+use std::num::NonZeroU16;
 
 pub use bytes::Limits;
 pub use ranges::Ranges;
@@ -25,11 +26,57 @@ pub struct Op {
     pub is_free: bool,
 }
 
+/// A private pool: that of some CUDA graphs, or a `torch.cuda.MemPool`.
+pub type PoolId = NonZeroU16;
+
+/// Who alone may use the free parts of a segment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Owner {
+    pub stream: u16,
+    /// `None` is the ordinary pool.
+    pub pool: Option<PoolId>,
+}
+
+/// The kind of file that a trace comes from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Format {
+    #[default]
+    Log,
+    Lifetimes,
+    Snapshot,
+    Profile,
+}
+
+impl Format {
+    /// What a place in such a file is counted in.
+    pub fn unit(self) -> &'static str {
+        match self {
+            Self::Log | Self::Lifetimes => "line",
+            Self::Snapshot | Self::Profile => "event",
+        }
+    }
+
+    pub fn source(self) -> &'static str {
+        match self {
+            Self::Log => "the log",
+            Self::Lifetimes => "the table",
+            Self::Snapshot => "the snapshot",
+            Self::Profile => "the profiler trace",
+        }
+    }
+
+    /// If not, the trace's addresses are made up, and only tell blocks apart.
+    pub fn has_addresses(self) -> bool {
+        self != Self::Lifetimes
+    }
+}
+
 /// A request that the original allocator refused.
 #[derive(Clone, Copy, Debug)]
 pub struct Refusal {
     pub size: u64,
     pub stream: u16,
+    pub pool: Option<PoolId>,
     /// What the driver had left.
     pub device_free: Option<u64>,
     pub site: Option<SiteId>,
@@ -42,9 +89,9 @@ pub enum Mark {
     /// The program has freed the block in this slot, but another stream still uses it.
     Pending(u32),
     /// The original allocator took these addresses from the driver.
-    Reserve(u64, u64),
+    Reserve(u64, u64, Owner),
     /// It gave them back.
-    Release(u64, u64),
+    Release(u64, u64, Owner),
     Refused(Refusal),
 }
 
@@ -60,6 +107,10 @@ pub struct Trace {
     /// For each operation, unless the file is a log.
     site_ids: Vec<Option<SiteId>>,
     sites: Vec<Site>,
+    /// For each operation, unless the file has no private pools.
+    pool_ids: Vec<Option<PoolId>>,
+    /// As PyTorch numbers them.
+    pools: Vec<(u64, u64)>,
     /// Each with the number of operations before it.
     pub marks: Vec<(usize, Mark)>,
     /// How many of the first operations allocate blocks that are older than the history.
@@ -70,6 +121,8 @@ pub struct Trace {
     pub segments: Option<Ranges>,
     /// Whether segments grow and shrink by the page.
     pub is_expandable: bool,
+    pub format: Format,
+    /// Whether PyTorch's allocator wrote it.
     pub is_snapshot: bool,
     pub slots: usize,
     pub streams: usize,
@@ -79,7 +132,11 @@ pub struct Trace {
 impl Trace {
     /// Where an operation came from, for a message.
     pub fn place_of(&self, op: usize) -> String {
-        self.place(self.lines[op])
+        self.place(self.line_of(op))
+    }
+
+    pub fn line_of(&self, op: usize) -> u32 {
+        self.lines[op]
     }
 
     /// When an operation took place. A block that is older than the history has no line of its own
@@ -89,11 +146,18 @@ impl Trace {
     }
 
     pub fn place(&self, line: u32) -> String {
-        match (self.is_snapshot, line) {
-            (false, _) => format!("line {line}"),
-            (true, 0) => "the segments".into(),
-            (true, _) => format!("event {line}"),
-        }
+        if line == 0 { "the segments".into() } else { format!("{} {line}", self.format.unit()) }
+    }
+
+    /// The private pool of an allocation.
+    #[inline]
+    pub fn pool_of(&self, op: usize) -> Option<PoolId> {
+        self.pool_ids.get(op).copied().flatten()
+    }
+
+    /// As PyTorch prints it, such as `(0, 1)`.
+    pub fn pool_name(&self, id: PoolId) -> String {
+        format!("{:?}", self.pools[usize::from(id.get()) - 1])
     }
 
     pub fn site_of(&self, op: usize) -> Option<SiteId> {
@@ -122,19 +186,16 @@ impl Trace {
         })
     }
 
-    /// Frees what is live at the end, oldest first, so that the job can be replayed again and again.
-    pub fn close(&mut self) {
-        let mut live = vec![None; self.slots];
+    /// The allocations that are never freed, oldest first.
+    pub fn leftovers(&self) -> Vec<u32> {
+        const VACANT: u32 = u32::MAX;
+        let mut live = vec![VACANT; self.slots];
         for (at, op) in self.ops.iter().enumerate() {
-            live[op.slot as usize] = (!op.is_free).then_some(at as u32);
+            live[op.slot as usize] = if op.is_free { VACANT } else { at as u32 };
         }
-        live.retain(Option::is_some);
+        live.retain(|at| *at != VACANT);
         live.sort_unstable();
-        for at in live.into_iter().flatten().map(|at| at as usize) {
-            self.ops.push(Op { is_free: true, ..self.ops[at] });
-            self.addresses.push(self.addresses[at]);
-            self.lines.push(self.lines[at]);
-        }
+        live
     }
 }
 

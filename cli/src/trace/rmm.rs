@@ -156,7 +156,7 @@ impl Table {
             _ => handle(COLUMNS[1], field(1)?)?,
         };
         let (size, stream) = (size(field(2)?)?, handle(COLUMNS[3], field(3)?)?);
-        Ok(Some((action, Event { pointer, size, stream, site: None, line: number })))
+        Ok(Some((action, Event { pointer, size, stream, line: number, ..Event::default() })))
     }
 }
 

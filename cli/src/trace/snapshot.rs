@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use super::build::{Builder, Event};
 use super::pickle::{Pickle, Value};
 use super::sites::Sites;
-use super::{Limits, Mark, Ranges, Trace};
+use super::{Format, Limits, Mark, PoolId, Ranges, Trace};
 
 fn number(entry: Value<'_>, key: &str) -> Result<u64, String> {
     let value = entry.get(key).ok_or_else(|| format!("it has no {key:?}"))?;
@@ -53,6 +53,8 @@ struct Reader<'a> {
     /// At the end.
     segments: Ranges,
     is_expandable: bool,
+    /// Whether events name their pool, as those of newer versions do.
+    has_pool_ids: bool,
     /// The first action that this reader does not know.
     unknown: Option<&'a str>,
     /// Segments that shared one list of blocks could otherwise cost the square of the file's size.
@@ -60,11 +62,20 @@ struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
+    fn pool(&mut self, entry: Value<'_>, key: &str) -> Result<Option<PoolId>, String> {
+        let Some(name) = entry.get(key) else { return Ok(None) };
+        let mut parts = name.items().into_iter().flatten().map(Value::number);
+        let name = parts.next().flatten().zip(parts.next().flatten());
+        self.builder.pool(name.ok_or_else(|| format!("its {key:?} is not a pair of numbers"))?)
+    }
+
     fn event(&mut self, entry: Value<'a>, line: u32) -> Result<(), String> {
         let action = text(entry, "action")?;
+        let pool = self.pool(entry, "pool_id")?;
+        self.has_pool_ids |= pool.is_some();
         let block = |pointer, site| -> Result<Event, String> {
             let (size, stream) = (number(entry, "size")?, number_or(entry, "stream", 0)?);
-            Ok(Event { pointer, size, stream, site, line })
+            Ok(Event { pointer, size, stream, pool, site, line })
         };
         match action {
             "alloc" => self.builder.allocate(block(number(entry, "addr")?, self.sites.of(entry))?),
@@ -78,8 +89,9 @@ impl<'a> Reader<'a> {
                 let (start, end) = span(entry, "addr", "size")?;
                 let is_growth = matches!(action, "segment_alloc" | "segment_map");
                 self.is_expandable |= action.ends_with("map");
-                self.builder
-                    .mark(if is_growth { Mark::Reserve } else { Mark::Release }(start, end));
+                let owner = self.builder.owner(number_or(entry, "stream", 0)?, pool)?;
+                let mark = if is_growth { Mark::Reserve } else { Mark::Release };
+                self.builder.mark(mark(start, end, owner));
                 Ok(())
             }
             _ => {
@@ -91,9 +103,10 @@ impl<'a> Reader<'a> {
 
     fn segment(&mut self, segment: Value<'_>) -> Result<(), String> {
         let (mut next, end) = span(segment, "address", "total_size")?;
-        self.segments.insert(next, end);
         self.is_expandable |= segment.get("is_expandable").and_then(Value::number) == Some(1);
         let stream = number_or(segment, "stream", 0)?;
+        let pool = self.pool(segment, "segment_pool_id")?;
+        self.segments.insert(next, end, self.builder.owner(stream, pool)?);
         for block in list(segment.get("blocks"), "blocks")? {
             self.blocks_left = self.blocks_left.checked_sub(1).ok_or("it repeats blocks")?;
             let of_block = |why| format!("a block: {why}");
@@ -111,7 +124,7 @@ impl<'a> Reader<'a> {
             let size = old.map_or(Ok(rounded), |old| number_or(old, "real_size", rounded));
             let size = number_or(block, "requested_size", size?).map_err(of_block)?;
             let site = self.sites.of(old.unwrap_or(block));
-            self.builder.find(Event { pointer, size, stream, site, line: 0 }, is_pending)?;
+            self.builder.find(Event { pointer, size, stream, pool, site, line: 0 }, is_pending)?;
         }
         Ok(())
     }
@@ -122,17 +135,39 @@ impl<'a> Reader<'a> {
         }
         let mut trace = self.builder.finish()?;
         let mut is_recorded = self.segments.bytes() > 0;
-        for (_, mark) in trace.marks.iter().rev() {
-            match *mark {
-                Mark::Reserve(start, end) => self.segments.remove(start, end),
-                Mark::Release(start, end) => self.segments.insert(start, end),
+        for (_, mark) in trace.marks.iter_mut().rev() {
+            match mark {
+                Mark::Reserve(start, end, owner) => {
+                    owner.pool = owner.pool.or(self.segments.owner_at(*start).and_then(|o| o.pool));
+                    self.segments.remove(*start, *end);
+                }
+                Mark::Release(start, end, owner) => self.segments.insert(*start, *end, *owner),
                 _ => continue,
             }
             is_recorded = true;
         }
         trace.segments = is_recorded.then_some(self.segments);
         (trace.sites, trace.is_expandable) = (self.sites.list, self.is_expandable);
+        if !self.has_pool_ids && !trace.pools.is_empty() {
+            find_pools(&mut trace);
+        }
         Ok(trace)
+    }
+}
+
+/// Gives each block the pool of the segment that it lies in.
+fn find_pools(trace: &mut Trace) {
+    let mut segments = trace.segments.clone().unwrap_or_default();
+    let mut marks = trace.marks.iter().peekable();
+    for (at, (pool, address)) in trace.pool_ids.iter_mut().zip(&trace.addresses).enumerate() {
+        while let Some((_, mark)) = marks.next_if(|(before, _)| *before == at) {
+            match *mark {
+                Mark::Reserve(start, end, owner) => segments.insert(start, end, owner),
+                Mark::Release(start, end, _) => segments.remove(start, end),
+                _ => {}
+            }
+        }
+        *pool = pool.or(segments.owner_at(*address).and_then(|owner| owner.pool));
     }
 }
 
@@ -158,10 +193,11 @@ pub fn read(pickle: &Pickle, gpu: Option<u32>, limits: Limits) -> Result<Trace, 
     let device = choose(&devices, gpu)?;
 
     let mut reader = Reader {
-        builder: Builder::for_snapshot(),
+        builder: Builder::new(Format::Snapshot),
         sites: Sites::default(),
         segments: Ranges::default(),
         is_expandable: false,
+        has_pool_ids: false,
         unknown: None,
         blocks_left: pickle.objects(),
     };

@@ -4,6 +4,7 @@ mod compare;
 mod explain;
 mod json;
 mod log;
+mod pools;
 mod recorded;
 mod replay;
 mod snapshot;
