@@ -101,6 +101,27 @@ FAULTS = [
         "loom",
     ),
     Fault(
+        "a route is cleared while a thread follows it",
+        "pool/streams.rs",
+        " && Arc::strong_count(t) == 2",
+        "",
+        "loom",
+    ),
+    Fault(
+        "a request fails while another thread's growth is not yet entered",
+        "pool/place.rs",
+        "if self.room.is_last_resort {",
+        "if false {",
+        "loom",
+    ),
+    Fault(
+        "a read is closed while its kernel may still be queued",
+        "order/timeline.rs",
+        "&& self.stream.is_unique()",
+        "",
+        "transfers::",
+    ),
+    Fault(
         "a push wakes nobody",
         "transfer/xfeed/mod.rs",
         "consumers.wake();",

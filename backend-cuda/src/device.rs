@@ -310,7 +310,7 @@ unsafe impl Streams for Device {
         // Through cudarc, which must know that there are several streams to order its own slices.
         let create = || self.context().new_stream_with_priority(priority);
         let stream = self.driver.call_cudarc("cuStreamCreateWithPriority", create)?;
-        Ok(Arc::new(self.wrap_stream(stream)))
+        Ok(Arc::new(DriverStream::created(&self.driver, stream)))
     }
 
     fn owns(&self, stream: &dyn DeviceStream) -> bool {

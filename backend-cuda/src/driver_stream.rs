@@ -33,6 +33,8 @@ pub(crate) struct DriverStream {
     driver: Arc<Driver>,
     stream: ForkSafe<Arc<CudaStream>>,
     id: u64,
+    /// Whether the backend made it. The program's own may have other wrappers, as the legacy one has.
+    is_ours: bool,
 }
 
 impl DriverStream {
@@ -41,7 +43,12 @@ impl DriverStream {
             driver: driver.clone(),
             id: id_of(stream.cu_stream()),
             stream: ForkSafe::new(&driver.context, stream),
+            is_ours: false,
         }
+    }
+
+    pub fn created(driver: &Arc<Driver>, stream: Arc<CudaStream>) -> Self {
+        Self { is_ours: true, ..Self::new(driver, stream) }
     }
 
     pub fn cuda(&self) -> &Arc<CudaStream> {
@@ -132,6 +139,10 @@ unsafe impl DeviceStream for DriverStream {
         let (start, stream) = (to.start.as_ptr().cast(), self.handle());
         // SAFETY: the caller vouches for both spans.
         unsafe { call!(self.driver, cuMemcpyDtoHAsync_v2(start, from, to.len, stream)) }
+    }
+
+    fn is_unique(&self) -> bool {
+        self.is_ours && Arc::strong_count(&self.stream) == 1 && Arc::weak_count(&self.stream) == 0
     }
 
     fn capture(&self) -> DeviceResult<Option<u64>> {

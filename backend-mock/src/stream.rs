@@ -196,6 +196,10 @@ unsafe impl DeviceStream for Stream {
         }
     }
 
+    fn is_unique(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
+    }
+
     fn capture(&self) -> DeviceResult<Option<u64>> {
         self.call("capture", |machine, queue| Ok(machine.captures.id_on(queue)))
     }

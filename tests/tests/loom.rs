@@ -82,6 +82,20 @@ fn growth_against_growth() {
 }
 
 #[test]
+fn growth_to_the_limit_against_a_request_that_fits_beside_it() {
+    model(
+        1,
+        |builder| builder,
+        |a, _| {
+            let twin = a.clone();
+            let other = spawn(move || twin.uninit::<u8>(256).unwrap());
+            let (first, second) = (a.uninit::<u8>(256).unwrap(), other.join().unwrap());
+            assert_ne!(first.address(), second.address());
+        },
+    );
+}
+
+#[test]
 fn allocation_against_trim() {
     model(
         1,
@@ -214,6 +228,22 @@ fn a_miss_that_empties_another_shard_against_its_allocation() {
             let other = spawn(move || written(&b, 1));
             let (own, theirs) = (written(&a, 1), other.join().unwrap());
             assert_ne!(own.address(), theirs.address());
+        },
+    );
+}
+
+#[test]
+fn an_allocation_in_a_shard_against_the_closing_of_lanes() {
+    shard_model(
+        1,
+        |builder| builder,
+        |a, b| {
+            let runtime = a.runtime();
+            runtime.give_shard(&b);
+            let closer = spawn(move || runtime.trim().unwrap());
+            let block = b.uninit::<u8>(PAGE).unwrap();
+            closer.join().unwrap();
+            assert_eq!(block.allocation().unwrap().stream, b.id());
         },
     );
 }

@@ -33,7 +33,8 @@ pub unsafe trait Streams {
 ///
 /// Work must run in the order in which the calls were made, from whatever thread. An event must
 /// not complete before all work queued ahead of it has. Two live values with the same
-/// [`id`](Self::id) on one device must be the same queue.
+/// [`id`](Self::id) on one device must be the same queue. [`is_unique`](Self::is_unique) may err
+/// only towards `false`.
 pub unsafe trait DeviceStream: Any + Send + Sync {
     /// Tells this queue from the device's other live ones.
     fn id(&self) -> u64;
@@ -74,6 +75,12 @@ pub unsafe trait DeviceStream: Any + Send + Sync {
     /// Both spans stay valid until the copy is done. Until then nothing uses `to`, and no unordered
     /// work writes `from`.
     unsafe fn download(&self, to: HostSpan, from: u64) -> DeviceResult<()>;
+
+    /// Whether this value is the only way left to queue work on the stream. The runtime then knows that
+    /// a kernel that was announced there has been queued, and can let go of the stream.
+    fn is_unique(&self) -> bool {
+        false
+    }
 
     /// If work queued now would be captured into a graph, a number unique to that capture.
     fn capture(&self) -> DeviceResult<Option<u64>> {

@@ -15,7 +15,7 @@ use crate::device::DeviceStream;
 use crate::handles::buffer::{Access, Buffer};
 use crate::handles::shared::Shared;
 use crate::order::lanes::{LaneId, Private};
-use crate::order::timeline::{Capture, Timeline};
+use crate::order::timeline::{Capture, Handle};
 use crate::pool::Request;
 
 /// An ordered queue of device work, and the place where memory is allocated.
@@ -25,7 +25,7 @@ use crate::pool::Request;
 #[derive(Clone)]
 pub struct Stream {
     pub(crate) shared: Arc<Shared>,
-    pub(crate) timeline: Arc<Timeline>,
+    pub(crate) timeline: Handle,
     pub(crate) lane: LaneId,
 }
 

@@ -22,6 +22,9 @@ const POLL_ABOVE: usize = 16;
 /// A ticket and the event that completes no earlier than its work.
 type Recorded = (u64, Arc<dyn DeviceEvent>);
 
+/// What all the user's handles of one stream share, so that their end can be seen.
+pub(crate) type Handle = Arc<Arc<Timeline>>;
+
 pub(crate) struct Timeline {
     /// Held for as long as a ticket may still need an event.
     pub stream: Arc<dyn DeviceStream>,
@@ -39,6 +42,7 @@ pub(crate) struct Timeline {
     last_wait: Lock<(Weak<Timeline>, u64)>,
     /// Saves giving one graph a token for every use.
     last_capture: Lock<Option<Capture>>,
+    handle: Lock<Weak<Arc<Timeline>>>,
 }
 
 impl Timeline {
@@ -52,7 +56,25 @@ impl Timeline {
             events: Lock::new(VecDeque::new()),
             last_wait: Lock::new((Weak::new(), 0)),
             last_capture: Lock::new(None),
+            handle: Lock::new(Weak::new()),
         }
+    }
+
+    pub fn handle(self: &Arc<Self>) -> Handle {
+        self.handle.with(|known| {
+            let handle = known.upgrade().unwrap_or_else(|| Arc::new(self.clone()));
+            *known = Arc::downgrade(&handle);
+            handle
+        })
+    }
+
+    /// Whether the user can never queue work here again, by a handle of ours or one of the backend's.
+    pub fn has_ended(&self) -> bool {
+        let handle = self.handle.with(|known| known.clone());
+        // The last look is for a thread that traded the one kind of handle for the other meanwhile.
+        handle.strong_count() == 0
+            && self.stream.is_unique()
+            && self.handle.with(|known| known.ptr_eq(&handle))
     }
 
     #[inline]

@@ -171,7 +171,7 @@ impl Runtime {
     }
 
     fn handle(&self, (lane, timeline): (LaneId, Arc<Timeline>)) -> Stream {
-        Stream { shared: self.shared.clone(), timeline, lane }
+        Stream { shared: self.shared.clone(), timeline: timeline.handle(), lane }
     }
 
     /// Frees a raw allocation behind the work queued so far on its own stream, and on those that

@@ -13,6 +13,7 @@ use tightfit::{
 use crate::rig::{Rig, on_both, queue};
 
 on_both!(
+    streams_whose_kernels_read_a_long_lived_buffer_are_let_go,
     an_abandoned_upload_reuses_nothing_early,
     a_slice_may_change_as_soon_as_its_upload_returns,
     large_slices_round_trip_in_pieces,
@@ -349,6 +350,22 @@ fn streams_that_only_read_a_long_lived_buffer_are_let_go() {
         assert!(kept <= 24, "{kept} streams are kept");
         assert_eq!(gpu.check(), Ok(()));
     }
+}
+
+fn streams_whose_kernels_read_a_long_lived_buffer_are_let_go(rig: &dyn Rig) {
+    let runtime = rig.builder().build().unwrap();
+    let weights = runtime.stream().unwrap().upload(&[7f32; 64]).unwrap();
+    let serve = |_| {
+        let stream = runtime.stream().unwrap();
+        let mut reply = stream.uninit::<f32>(64).unwrap();
+        let to = reply.address_for_write(&stream).unwrap();
+        rig.double(&stream, to, weights.address_for_read(&stream).unwrap(), 64);
+        assert_eq!(stream.download(&reply).unwrap(), [14.0; 64]);
+        stream.id()
+    };
+    let ids: std::collections::BTreeSet<u64> = (0..300).map(serve).collect();
+    let kept = ids.iter().filter(|&&id| runtime.adopted(id).is_some()).count();
+    assert!(kept <= 32, "{kept} streams are kept");
 }
 
 #[test]

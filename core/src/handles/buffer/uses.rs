@@ -2,7 +2,7 @@
 //!
 //! A use is noted before its work is queued, and nobody tells us when that has happened. So its
 //! ticket is taken only once Rust's borrows prove it: a write's at the next use of any kind, a read's
-//! at the next write or at the drop. Our own copies are the exception, and have exact tickets.
+//! at the next write, at the drop, or when its stream has ended. Our own copies are the exception, and have exact tickets.
 
 use alloc::collections::BTreeMap;
 use alloc::sync::{Arc, Weak};
@@ -160,14 +160,23 @@ impl Uses {
     }
 
     /// Lets go of the streams whose reads are done. It runs when their number has grown by half, so
-    /// each pays a constant share. An open read stays, because its work may be queued at any time.
+    /// each pays a constant share. An open read stays for as long as its work may still be queued.
     #[cold]
     fn prune_readers(&self) -> Result<()> {
         // These copies also keep any stream from being dropped under the lock.
-        let closed: Vec<Fence> = self.history.with(|history| {
-            history.readers.values().filter(|reader| reader.ticket != OPEN).cloned().collect()
-        });
-        closed.iter().try_for_each(|reader| reader.poll().map(drop))?;
+        let readers: Vec<Fence> = self.history.with(|h| h.readers.values().cloned().collect());
+        for reader in &readers {
+            if reader.ticket != OPEN {
+                reader.poll()?;
+            } else if reader.timeline.has_ended() {
+                let closed = reader.timeline.fence();
+                self.history.with(|history| {
+                    let known = history.readers.get_mut(&key(&closed.timeline));
+                    known.into_iter().for_each(|known| known.ticket = closed.ticket);
+                });
+                closed.poll()?;
+            }
+        }
         self.history.with(|history| {
             history.readers.retain(|_, reader| !reader.is_done());
             // Less than double: an event that was only just recorded is rarely complete, so the new
