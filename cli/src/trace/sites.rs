@@ -1,19 +1,28 @@
-//! Reduces a snapshot's call stacks to sites.
+//! Reduces call stacks to sites.
 //!
-//! The innermost frame alone is the same few lines of a library for every tensor, and the whole stack
-//! tells too many apart. So a site is the innermost frame of the user's own code together with the
-//! innermost frame of Python.
+//! The innermost frame is the same few lines of a library for every tensor, and the whole stack tells
+//! too many apart. So a site is the innermost line of the user's own code, or else the operator.
 
-use std::collections::HashMap;
+mod frame;
+
 use std::fmt;
 use std::num::NonZeroU32;
-use std::sync::Arc;
+
+pub use frame::Frame;
+use frame::{Origin, parts};
+use hashbrown::HashMap;
 
 use super::pickle::Value;
 
-/// How many frames a site keeps, to show.
-const KEPT_FRAMES: usize = 24;
-const PACKAGES: [&str; 4] = ["site-packages", "dist-packages", "/torch/", "\\torch\\"];
+/// A longer stack keeps this many frames, half from each end.
+const KEPT_FRAMES: usize = 512;
+/// Once the sites hold this many frames together, a new one keeps only the few that follow.
+const ALL_FRAMES: usize = 1 << 20;
+const FEW_FRAMES: usize = 4;
+/// Of a site's file, and of its function.
+const NAME_CHARS: usize = 60;
+/// The most folders that a name takes on to differ from another.
+const FOLDERS: usize = 3;
 /// Native frames that every allocation passes through.
 const PLUMBING: [&str; 6] = ["unwind", "Traceback", "gather", "c10::", "empty", "Allocator"];
 
@@ -32,97 +41,121 @@ pub fn printable(text: &str) -> String {
     out
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Frame {
-    file: Arc<str>,
-    line: u64,
-    name: Arc<str>,
-}
-
-impl Frame {
-    fn read(value: Value<'_>) -> Option<Self> {
-        let text = |key| value.get(key)?.text().cloned();
-        let line = value.get("line").and_then(Value::number).unwrap_or(0);
-        Some(Self { file: text("filename")?, line, name: text("name")? })
-    }
-
-    /// Notebooks and prompts name their code like `<stdin>`.
-    fn is_python(&self) -> bool {
-        self.file.ends_with(".py") || self.file.starts_with('<')
-    }
-
-    fn is_library(&self) -> bool {
-        ["torch/", "<frozen"].iter().any(|start| self.file.starts_with(start))
-            || PACKAGES.iter().any(|part| self.file.contains(part))
-    }
-}
-
-impl fmt::Display for Frame {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let file = self.file.rsplit_once("-packages/").map_or(&*self.file, |(_, file)| file);
-        match file {
-            "" | "??" => f.write_str(&printable(&self.name)),
-            _ => write!(f, "{}:{} {}", printable(file), self.line, printable(&self.name)),
-        }
+fn short(text: &str) -> String {
+    match text.char_indices().nth(NAME_CHARS) {
+        Some((end, _)) => printable(&text[..end]) + "…",
+        None => printable(text),
     }
 }
 
 #[derive(Debug)]
 pub struct Site {
-    caller: Option<Frame>,
-    innermost: Frame,
-    /// The first stack that was seen here, from the inside out.
+    /// The line or the operator that it is named after.
+    frame: Frame,
+    /// How many of the last parts of the path name its file.
+    parts: usize,
+    /// The first stack that was seen here, from the inside out. A frame of words marks a cut.
     pub stack: Vec<Frame>,
 }
 
 impl Site {
-    fn of(mut stack: Vec<Frame>) -> Option<Self> {
-        let mut caller = None;
-        if stack.iter().any(Frame::is_python) {
-            stack.retain(Frame::is_python);
-            let own = stack.iter().position(|frame| !frame.is_library());
-            caller = own.filter(|at| *at > 0).map(|at| stack[at].clone());
-        } else {
-            // Autograd's threads run no Python, and the node's name says the most.
-            let node = stack.iter().position(|frame| frame.name.contains("Backward"));
-            let is_telling = |frame: &Frame| !PLUMBING.iter().any(|part| frame.name.contains(part));
-            stack.drain(..node.or_else(|| stack.iter().position(is_telling)).unwrap_or(0));
-        }
-        stack.truncate(KEPT_FRAMES);
-        stack.shrink_to_fit();
-        Some(Self { caller, innermost: stack.first()?.clone(), stack })
+    /// Empty for an operator.
+    pub fn file(&self) -> String {
+        let mut last: Vec<String> =
+            parts(&self.frame.file).rev().take(self.parts).map(short).collect();
+        last.reverse();
+        last.join("/")
     }
 }
 
 impl fmt::Display for Site {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(caller) = &self.caller {
-            write!(f, "{caller} > ")?;
+        if !self.frame.file.is_empty() {
+            write!(f, "{}:{} ", self.file(), self.frame.line)?;
         }
-        self.innermost.fmt(f)
+        f.write_str(&short(&self.frame.name))
     }
+}
+
+/// What names a stack that has none of the user's lines.
+fn stand_in(stack: &[Frame]) -> Option<Frame> {
+    let from = |origin| stack.iter().filter(move |frame| frame.origin() == origin);
+    let function = |frame: &Frame| Frame::note(frame.function());
+    let is_telling = |name: &str| !PLUMBING.iter().any(|part| name.contains(part));
+    // Autograd's threads run no Python, and the node's name says the most.
+    let node = from(Origin::Native).find(|frame| frame.function().contains("Backward"));
+    let operator = || stack.iter().rev().filter_map(Frame::operator).find(|name| is_telling(name));
+    (node.map(function))
+        .or_else(|| operator().map(|name| Frame::note(&format!("aten::{name}"))))
+        .or_else(|| from(Origin::Package).chain(from(Origin::Machinery)).next().cloned())
+        .or_else(|| stack.iter().find(|frame| is_telling(frame.function())).map(function))
+        .or_else(|| stack.first().map(function))
+}
+
+fn cut(mut stack: Vec<Frame>, keep: usize) -> Vec<Frame> {
+    if stack.len() > keep {
+        let note = Frame::note(&format!("… {} frames left out", stack.len() - keep));
+        stack.splice(keep / 2..stack.len() - keep / 2, [note]);
+    }
+    stack.shrink_to_fit();
+    stack
 }
 
 #[derive(Default)]
 pub struct Sites {
-    pub list: Vec<Site>,
-    by_frames: HashMap<(Option<Frame>, Frame), SiteId>,
+    list: Vec<Site>,
+    by_frame: HashMap<Frame, SiteId>,
     /// By a list's identity in the pickle, so that a shared one is read once.
     by_list: HashMap<u32, Option<SiteId>>,
+    /// Whether a file is the user's own.
+    by_file: HashMap<std::sync::Arc<str>, bool>,
+    frames: usize,
 }
 
 impl Sites {
     /// The site of an event or a block.
     pub fn of(&mut self, entry: Value<'_>) -> Option<SiteId> {
         let frames = entry.get("frames")?;
-        *self.by_list.entry(frames.id).or_insert_with(|| {
-            let site = Site::of(frames.items()?.filter_map(Frame::read).collect())?;
-            let key = (site.caller.clone(), site.innermost.clone());
-            Some(*self.by_frames.entry(key).or_insert_with(|| {
-                let id = SiteId::MIN.saturating_add(self.list.len() as u32);
-                self.list.push(site);
-                id
-            }))
-        })
+        if let Some(known) = self.by_list.get(&frames.id) {
+            return *known;
+        }
+        let read = |frame: Value<'_>| {
+            let text = |key| frame.get(key)?.text().cloned();
+            let line = frame.get("line").and_then(Value::number).unwrap_or(0);
+            Some(Frame::new(text("filename")?, line, text("name")?))
+        };
+        let site = self.of_stack(frames.items()?.filter_map(read).collect());
+        self.by_list.insert(frames.id, site);
+        site
+    }
+
+    /// The site of a stack, which runs from the inside out.
+    pub fn of_stack(&mut self, stack: Vec<Frame>) -> Option<SiteId> {
+        let is_own = |frame: &&Frame| {
+            *self.by_file.entry(frame.file.clone()).or_insert_with(|| frame.is_own())
+        };
+        let frame = stack.iter().find(is_own).cloned().or_else(|| stand_in(&stack))?;
+        Some(*self.by_frame.entry(frame).or_insert_with_key(|frame| {
+            let stack = cut(stack, if self.frames < ALL_FRAMES { KEPT_FRAMES } else { FEW_FRAMES });
+            self.frames += stack.len();
+            self.list.push(Site { frame: frame.clone(), parts: 1, stack });
+            SiteId::MIN.saturating_add(self.list.len() as u32 - 1)
+        }))
+    }
+
+    /// All the sites, by id. Files of the same name take on folders until they differ.
+    pub fn finish(mut self) -> Vec<Site> {
+        for _ in 0..FOLDERS {
+            let mut paths = HashMap::new();
+            for site in &self.list {
+                let path = paths.entry(site.file()).or_insert(Some(site.frame.file.clone()));
+                path.take_if(|path| *path != site.frame.file);
+            }
+            for site in &mut self.list {
+                let file = site.file();
+                site.parts += usize::from(paths[&file].is_none() || file == "__init__.py");
+            }
+        }
+        self.list
     }
 }

@@ -147,7 +147,7 @@ impl<'a> Reader<'a> {
             is_recorded = true;
         }
         trace.segments = is_recorded.then_some(self.segments);
-        (trace.sites, trace.is_expandable) = (self.sites.list, self.is_expandable);
+        (trace.sites, trace.is_expandable) = (self.sites.finish(), self.is_expandable);
         if !self.has_pool_ids && !trace.pools.is_empty() {
             find_pools(&mut trace);
         }

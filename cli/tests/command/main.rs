@@ -7,6 +7,7 @@ mod log;
 mod pools;
 mod recorded;
 mod replay;
+mod sites;
 mod snapshot;
 mod support;
 #[cfg(unix)]

@@ -106,7 +106,7 @@ fn sites_name_the_users_code_and_skip_the_plumbing() {
     let report = explain(snapshot(&[], &history), &[]);
     let row = |site, blocks, size: u64| json!({ "site": site, "block_bytes": null, "blocks": blocks, "bytes": size * MIB });
     let expected = [
-        row("model.py:7 block > torch/nn/linear.py:7 forward", 2, 17),
+        row("model.py:7 block", 2, 17),
         row("MmBackward0::apply", 1, 7),
         row("at::native::mm", 1, 6),
     ];
