@@ -14,7 +14,7 @@ use tightfit_core::backend::{
 use tightfit_core::mib;
 
 use crate::driver::{ContextGuard, Driver, ForkSafe, call, location_of};
-use crate::driver_stream::{DriverStream, RawStream};
+use crate::driver_stream::{DriverStream, RawStream, failed};
 use crate::error::describe;
 use crate::library::{Library, is_forked, unavailable};
 use crate::peers::PeerAccess;
@@ -26,6 +26,10 @@ const HAS_VIRTUAL_MEMORY: sys::CUdevice_attribute =
 /// Whether pages can be made so that a network card may register them.
 const HAS_RDMA_PAGES: sys::CUdevice_attribute =
     sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+const HAS_EXPORTABLE_PAGES: sys::CUdevice_attribute =
+    sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
+const AS_DESCRIPTOR: sys::CUmemAllocationHandleType =
+    sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 /// One GPU, through one CUDA context. No call changes which context is current on its thread.
 #[derive(Clone)]
@@ -35,6 +39,7 @@ pub struct Device {
     info: DeviceInfo,
     has_virtual_memory: bool,
     has_rdma_pages: bool,
+    has_exportable_pages: bool,
     has_pools: bool,
     can_pin: bool,
     /// For blocking copies. The legacy stream would make them wait for other streams.
@@ -79,13 +84,14 @@ impl Device {
             |what| driver.call_cudarc("cuDeviceGetAttribute", || Ok(context.attribute(what)? != 0));
         let has_virtual_memory = has(HAS_VIRTUAL_MEMORY)?;
         let has_rdma_pages = has_virtual_memory && has(HAS_RDMA_PAGES)?;
+        let has_exportable_pages = has_virtual_memory && has(HAS_EXPORTABLE_PAGES)?;
         let can_pin = has(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED)?;
         let has_pools = has(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)?;
         // Without virtual memory, this is still the step in which the driver takes memory.
         let mut granularity = mib(2) as usize;
         if has_virtual_memory {
             let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-            let page = page_properties(context, has_rdma_pages);
+            let page = page_properties(context, has_rdma_pages, has_exportable_pages);
             // SAFETY: both pointers are to locals.
             unsafe {
                 call!(driver, cuMemGetAllocationGranularity(&mut granularity, &page, minimum))
@@ -101,6 +107,7 @@ impl Device {
             info,
             has_virtual_memory,
             has_rdma_pages,
+            has_exportable_pages,
             has_pools,
             can_pin,
             _first_stream: None,
@@ -112,11 +119,22 @@ impl Device {
         &self.driver.context
     }
 
-    /// Lets kernels on `peer` reach this device's pages and regions, but not a pool of the driver's.
-    /// For bindings.
+    /// Lets kernels on `peer` reach this device's pages, which enabling peer access does not. For
+    /// bindings.
     #[doc(hidden)]
     pub fn allow_peer(&self, peer: &Self) -> DeviceResult<()> {
         self.access.allow(&self.driver, &peer.driver)
+    }
+
+    /// Another library's stream. For bindings.
+    ///
+    /// # Safety
+    ///
+    /// It is a stream of this context whenever the result is used.
+    #[doc(hidden)]
+    pub unsafe fn borrow_stream(&self, handle: usize) -> Arc<dyn DeviceStream> {
+        // SAFETY: the caller's contract.
+        Arc::new(self.wrap_stream(unsafe { self.context().wrap_borrowed_stream(handle as _) }))
     }
 
     /// One of this context's streams, as the backend trait.
@@ -159,12 +177,19 @@ fn numa_node(driver: &Driver) -> Option<u32> {
         .ok()
 }
 
-fn page_properties(context: &CudaContext, is_for_rdma: bool) -> sys::CUmemAllocationProp {
+fn page_properties(
+    context: &CudaContext,
+    is_for_rdma: bool,
+    is_exportable: bool,
+) -> sys::CUmemAllocationProp {
     // SAFETY: a C struct of integers, pointers and enums, for each of which zero is valid.
     let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
     properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location = location_of(context);
     properties.allocFlags.gpuDirectRDMACapable = is_for_rdma.into();
+    if is_exportable {
+        properties.requestedHandleTypes = AS_DESCRIPTOR;
+    }
     properties
 }
 
@@ -246,7 +271,9 @@ unsafe impl VirtualMemory for Device {
     }
 
     fn create_page(&self, size: u64) -> DeviceResult<u64> {
-        let (mut page, properties) = (0, page_properties(self.context(), self.has_rdma_pages));
+        let properties =
+            page_properties(self.context(), self.has_rdma_pages, self.has_exportable_pages);
+        let mut page = 0;
         // SAFETY: both pointers are to locals.
         unsafe { call!(self.driver, cuMemCreate(&mut page, size as usize, &properties, 0)) }?;
         self.driver.bytes.add(size);
@@ -272,6 +299,27 @@ unsafe impl VirtualMemory for Device {
     unsafe fn unmap(&self, addr: u64, size: u64) -> DeviceResult<()> {
         // SAFETY: the caller vouches for the mapping.
         unsafe { self.access.unmap(&self.driver, addr, size) }
+    }
+
+    unsafe fn export_page(&self, page: u64) -> DeviceResult<i32> {
+        if !self.has_exportable_pages {
+            return Err(failed("this GPU cannot export pages: set virtual_memory=off"));
+        }
+        let mut descriptor: i32 = -1;
+        let into = (&raw mut descriptor).cast();
+        // SAFETY: the caller vouches for the page, and the driver writes one `int`.
+        unsafe { call!(self.driver, cuMemExportToShareableHandle(into, page, AS_DESCRIPTOR, 0)) }?;
+        Ok(descriptor)
+    }
+
+    unsafe fn import_page(&self, descriptor: i32, size: u64) -> DeviceResult<u64> {
+        let (mut page, from) = (0, std::ptr::without_provenance_mut(descriptor as usize));
+        // SAFETY: the pointer is to a local, and the driver takes a descriptor by value.
+        unsafe {
+            call!(self.driver, cuMemImportFromShareableHandle(&mut page, from, AS_DESCRIPTOR))
+        }?;
+        self.driver.bytes.add(size);
+        Ok(page)
     }
 }
 
@@ -300,7 +348,7 @@ unsafe impl PinnedMemory for Device {
     }
 }
 
-// SAFETY: `owns` accepts only streams of this context.
+// SAFETY: `owns` accepts only streams of this context, which is what `synchronize` waits for.
 unsafe impl Streams for Device {
     fn create(&self) -> DeviceResult<Arc<dyn DeviceStream>> {
         self.create_with_priority(0)
@@ -316,5 +364,10 @@ unsafe impl Streams for Device {
     fn owns(&self, stream: &dyn DeviceStream) -> bool {
         let own = (stream as &dyn Any).downcast_ref::<DriverStream>();
         own.is_some_and(|own| self.driver.is_on(own.cuda().context()))
+    }
+
+    fn synchronize(&self) -> DeviceResult<()> {
+        // SAFETY: it takes no argument, and the context is current.
+        unsafe { call!(self.driver, cuCtxSynchronize()) }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys;
 use tightfit_core::backend::DeviceResult;
 
 use crate::driver::{Driver, call, location_of};
@@ -71,17 +71,12 @@ impl PeerAccess {
         Ok(())
     }
 
-    /// Opens all mappings and plain regions to `peer`, now and from now on.
+    /// Opens all mappings to `peer`, now and from now on.
     pub fn allow(&self, own: &Driver, peer: &Driver) -> DeviceResult<()> {
-        if !peer.is_on(&own.context) {
-            // SAFETY: both contexts are alive, and the peer's is current.
-            let enable = || match unsafe { sys::cuCtxEnablePeerAccess(own.context.cu_ctx(), 0) } {
-                CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => CUresult::CUDA_SUCCESS,
-                other => other,
-            };
-            peer.call("cuCtxEnablePeerAccess", enable)?;
-        }
         let (mut grants, to) = (self.grants(), access_for(peer));
+        if grants.peers.contains_key(&peer.context.ordinal()) {
+            return Ok(());
+        }
         for (&addr, &size) in &grants.mappings {
             // SAFETY: a listed mapping stays until the lock is released.
             unsafe { grant(own, (addr, size), &to) }?;

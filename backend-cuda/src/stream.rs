@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use cudarc::driver::CudaStream;
-use tightfit_core::{Error, Lease, Result, Runtime};
+use tightfit_core::{Error, Result, Runtime};
 
 use crate::buffer::Buffer;
 use crate::device::Device;
@@ -27,13 +27,6 @@ impl Stream {
     pub fn adopt(runtime: &Runtime, stream: &Arc<CudaStream>) -> Result<Self> {
         let device = runtime.backend::<Device>().ok_or(Error::WrongRuntime)?;
         runtime.adopt(device.wrap_stream(stream.clone()))?.try_into()
-    }
-
-    /// See `Runtime::lease`. For bindings.
-    #[doc(hidden)]
-    pub fn lease(runtime: &Runtime, stream: Arc<CudaStream>) -> Result<Lease> {
-        let device = runtime.backend::<Device>().ok_or(Error::WrongRuntime)?;
-        runtime.lease(device.wrap_stream(stream))
     }
 
     /// The cudarc stream, for launches and libraries.

@@ -73,6 +73,13 @@ impl Captures {
         CallError::Invalid(format!("cannot {what}: do it before the capture, or after"))
     }
 
+    /// Refuses `what` if any queue is capturing, and invalidates every capture.
+    pub fn forbid_all(&mut self, what: &str) -> CallResult<()> {
+        let ids: Vec<u64> = self.by_id.keys().copied().collect();
+        let errors: Vec<CallError> = ids.into_iter().map(|id| self.invalidate(id, what)).collect();
+        errors.into_iter().next().map_or(Ok(()), Err)
+    }
+
     /// Refuses `what` if the queue is capturing.
     pub fn forbid(&mut self, queue: usize, what: &str) -> CallResult<()> {
         self.id_on(queue).map_or(Ok(()), |id| Err(self.invalidate(id, what)))

@@ -13,7 +13,7 @@ use tightfit_core::backend::{
 use tightfit_core::{DeviceErrorKind, gib, mib};
 
 use crate::driver::Driver;
-use crate::error::Violation;
+use crate::error::{CallError, Violation};
 use crate::machine::Machine;
 use crate::pool::Pool;
 use crate::space::{Geometry, MIN_ALIGNMENT, Space};
@@ -272,6 +272,32 @@ unsafe impl VirtualMemory for Device {
     unsafe fn unmap(&self, addr: u64, size: u64) -> DeviceResult<()> {
         self.driver.call("unmap", |machine| machine.space.unmap(addr, size, &machine.host))
     }
+
+    /// A pipe that holds the page's name, so only this very device can import it.
+    #[cfg(unix)]
+    unsafe fn export_page(&self, page: u64) -> DeviceResult<i32> {
+        self.driver.call("export_page", |machine| {
+            let name = machine.space.name_of(page)?;
+            let pipe = std::io::pipe().and_then(|(reader, mut writer)| {
+                std::io::Write::write_all(&mut writer, &name.to_le_bytes()).map(|()| reader)
+            });
+            let reader = pipe.map_err(|error| CallError::OutOfMemory(error.to_string()))?;
+            Ok(std::os::fd::IntoRawFd::into_raw_fd(reader))
+        })
+    }
+
+    #[cfg(unix)]
+    unsafe fn import_page(&self, descriptor: i32, size: u64) -> DeviceResult<u64> {
+        self.driver.call("import_page", |machine| {
+            // SAFETY: the caller vouches that it is open.
+            let own =
+                unsafe { std::os::fd::BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned();
+            let mut name = [0; 8];
+            own.and_then(|own| std::io::Read::read_exact(&mut std::fs::File::from(own), &mut name))
+                .map_err(|error| CallError::Invalid(format!("no page was exported: {error}")))?;
+            machine.space.retain_page(u64::from_le_bytes(name), size)
+        })
+    }
 }
 
 impl DriverPools for Device {
@@ -291,7 +317,7 @@ unsafe impl PinnedMemory for Device {
     }
 }
 
-// SAFETY: `owns` accepts only streams of this very machine.
+// SAFETY: `owns` accepts only streams of this very machine, and `synchronize` runs all its queues.
 unsafe impl Streams for Device {
     fn create(&self) -> DeviceResult<Arc<dyn DeviceStream>> {
         self.create_with_priority(0)
@@ -304,5 +330,13 @@ unsafe impl Streams for Device {
 
     fn owns(&self, stream: &dyn DeviceStream) -> bool {
         (stream as &dyn Any).downcast_ref::<Stream>().is_some_and(|own| own.is_on(&self.driver))
+    }
+
+    fn synchronize(&self) -> DeviceResult<()> {
+        let ends = self.driver.call("synchronize_device", |machine| {
+            machine.captures.forbid_all("wait for the whole device")?;
+            Ok(machine.schedule.ends())
+        })?;
+        ends.iter().try_for_each(|(epoch, clock)| self.driver.run_until(*epoch, clock))
     }
 }

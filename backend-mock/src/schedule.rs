@@ -12,7 +12,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use crate::clock::{Clock, Epoch, Operation};
+use crate::clock::{Clock, Epoch, HOST, Operation};
 use crate::kernel::Memory;
 
 pub(crate) type Kernel = Arc<dyn Fn(&mut Memory<'_>) + Send + Sync>;
@@ -118,6 +118,12 @@ impl Schedule {
     /// That of the last operation queued.
     pub fn clock(&self, queue: usize) -> &Clock {
         &self.queues[queue].clock
+    }
+
+    /// The last operation of each queue, and its clock.
+    pub fn ends(&self) -> Vec<(Epoch, Clock)> {
+        let queues = self.queues.iter().enumerate().filter(|(index, _)| *index != HOST);
+        queues.map(|(index, queue)| (queue.clock.latest(index), queue.clock.clone())).collect()
     }
 
     pub fn is_idle(&self, queue: usize) -> bool {

@@ -23,6 +23,8 @@ pub(crate) const MIN_ALIGNMENT: u64 = 256;
 pub(crate) struct Page {
     size: u64,
     mappings: u32,
+    /// One for its creation, and one for each import.
+    handles: u32,
     pub contents: Contents,
 }
 
@@ -51,6 +53,7 @@ pub(crate) struct Space {
     address_capacity: u64,
     region_alignment: u64,
     pub usage: Usage,
+    first_address: u64,
     next_address: u64,
     /// Freed addresses, by size. They come back first, as they do from a driver.
     spare_addresses: HashMap<u64, Vec<u64>>,
@@ -71,13 +74,15 @@ impl Space {
     /// `serial` tells this device from the process's others.
     pub fn new(serial: u64, geometry: Geometry) -> Self {
         let Geometry { capacity, granularity, address_capacity, region_alignment } = geometry;
+        let first_address = (serial % 2048 + 1) * DEVICE_STRIDE;
         Self {
             capacity,
             granularity,
             address_capacity,
             region_alignment,
             usage: Usage::default(),
-            next_address: (serial % 2048 + 1) * DEVICE_STRIDE,
+            first_address,
+            next_address: first_address,
             spare_addresses: HashMap::new(),
             ranges: BTreeMap::new(),
             mappings: BTreeMap::new(),
@@ -184,18 +189,38 @@ impl Space {
 
     fn add_page(&mut self, size: u64) -> u64 {
         self.next_page += 1;
-        self.pages
-            .insert(self.next_page, Page { size, mappings: 0, contents: Contents::new(size) });
+        self.pages.insert(
+            self.next_page,
+            Page { size, mappings: 0, handles: 1, contents: Contents::new(size) },
+        );
         self.next_page
     }
 
     pub fn release_page(&mut self, page: u64, size: u64) -> CallResult<()> {
+        if self.whole_page(page, size)?.handles > 1 {
+            self.pages.entry(page).and_modify(|page| page.handles -= 1);
+            return Ok(());
+        }
         require(self.whole_page(page, size)?.mappings == 0, || {
             format!("page {page} is still mapped")
         })?;
         self.pages.remove(&page);
         self.usage.bytes -= size;
         Ok(())
+    }
+
+    /// Tells a page from those of the process's other devices.
+    pub fn name_of(&self, page: u64) -> CallResult<u64> {
+        require(self.pages.contains_key(&page), || format!("{page} is no page"))?;
+        Ok(self.first_address + page)
+    }
+
+    /// Another handle to the page of this name.
+    pub fn retain_page(&mut self, name: u64, size: u64) -> CallResult<u64> {
+        let page = name.wrapping_sub(self.first_address);
+        self.whole_page(page, size)?;
+        self.pages.entry(page).and_modify(|page| page.handles += 1);
+        Ok(page)
     }
 
     pub fn map(&mut self, addr: u64, size: u64, page: u64) -> CallResult<()> {

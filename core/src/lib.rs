@@ -17,6 +17,7 @@
 //! | `handles` | Streams, buffers, leases and private pools, and what they share |
 //! | `transfer` | Copies and their completion; shaped values; infeed and outfeed |
 //! | `runtime` | One runtime per device, its builder and settings, and the registry |
+//! | `framework` | The runtime as PyTorch's allocator: its stream rules, figures, checkpoints and sharing |
 
 #![no_std]
 
@@ -28,6 +29,9 @@ mod arena;
 mod base;
 mod debug;
 mod device;
+#[doc(hidden)]
+#[allow(missing_docs)]
+pub mod framework;
 mod handles;
 mod heap;
 mod host;

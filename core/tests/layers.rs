@@ -4,9 +4,20 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const FOLDERS: [&str; 12] = [
-    "base", "device", "heap", "order", "vm", "arena", "pool", "host", "debug", "handles",
-    "transfer", "runtime",
+const FOLDERS: [&str; 13] = [
+    "base",
+    "device",
+    "heap",
+    "order",
+    "vm",
+    "arena",
+    "pool",
+    "host",
+    "debug",
+    "handles",
+    "transfer",
+    "runtime",
+    "framework",
 ];
 
 const CUDA_MODULES: [&str; 12] = [

@@ -6,6 +6,7 @@ use std::task::{Context, Waker};
 use std::time::Duration;
 
 use loom::thread::{self, JoinHandle};
+use tightfit::framework::Framework;
 use tightfit::{
     Array, Buffer, Error, Infeed, Region, RegionVisitor, Registry, Runtime, RuntimeBuilder, Shape,
     Slack, Stream, mock,
@@ -261,6 +262,26 @@ fn a_free_in_another_shard_wakes_a_starved_thread() {
             freer.join().unwrap();
         },
     );
+}
+
+#[test]
+fn a_barrier_against_a_frameworks_work_and_free() {
+    explore_within(PREEMPTIONS - 1, || {
+        let gpu = mock::Device::builder().granularity(PAGE as u64).build();
+        let runtime = Runtime::builder(gpu.clone()).page_size(PAGE as u64).build().unwrap();
+        let (framework, reader) = (Framework::new(runtime.clone()), gpu.stream());
+        let own = framework.stream(std::sync::Arc::new(gpu.stream()), true).unwrap();
+        let [first, second] =
+            [(); 2].map(|()| framework.allocate(&own, None, PAGE as u64).unwrap());
+        // SAFETY: both are the model's, and PyTorch's rules allow the read that is not recorded.
+        let free = |addr| unsafe { framework.free(addr) }.unwrap();
+        free(first);
+        let trimmer = spawn(move || runtime.trim().unwrap());
+        reader.launch("read", move |memory| drop(memory.read::<u8>(second, 1))).unwrap();
+        free(second);
+        trimmer.join().unwrap();
+        assert_eq!(gpu.check(), Ok(()));
+    });
 }
 
 fn push(infeed: &Infeed, byte: u8) -> tightfit::Result<()> {

@@ -24,6 +24,8 @@ pub(crate) enum Owner {
     #[default]
     Raw,
     Buffer,
+    /// Like `Raw`, and counted in the framework's account as well.
+    Framework,
 }
 
 /// What is kept with a taken chunk.

@@ -138,6 +138,34 @@ impl Arena {
         Some(id)
     }
 
+    /// Takes the bytes at `addr` from the request's own lane, in time linear in its chunks. Where the
+    /// source does not `split`, the claim has all of their chunk.
+    pub fn take_at(&mut self, addr: u64, want: &Want, split: bool) -> Option<ChunkId> {
+        let wanted = Span { start: addr, end: addr.checked_add(want.size)? };
+        let holds = |id: ChunkId| self.heap()[id].span().intersect(wanted) == wanted;
+        let (first, tier) = self.lists.chunks(want.lane, want.size).find(|&(id, _)| holds(id))?;
+        let span = if split { wanted } else { self.heap()[first].span() };
+        let id = self.lists.take(Hole { span, first, tier });
+        self.claim_for(id, want);
+        Some(self.offset(id, addr))
+    }
+
+    /// The home addresses of a claim's bytes, in order.
+    pub fn homes(&self, claim: ChunkId) -> impl Iterator<Item = Span> {
+        let (heap, span) = (self.heap(), self.heap()[claim].span());
+        let is_moved = self.table.views.home_of(span.start) != span.start;
+        let pieces = successors(heap[claim].tag.piece.get(), |&id| heap[id].tag.piece.get());
+        let homes = pieces.filter(move |_| is_moved).map(|id| heap[id].span());
+        // A guard may come before it.
+        let mut before = homes.clone().map(Span::len).sum::<u64>().saturating_sub(span.len());
+        let own = homes.filter_map(move |home| {
+            let skipped = before.min(home.len());
+            before -= skipped;
+            Some(Span { start: home.start + skipped, ..home }).filter(|rest| rest.len() > 0)
+        });
+        own.chain((!is_moved).then_some(span))
+    }
+
     /// Frees a claim into its own lane, behind the work queued there so far.
     pub fn free(&mut self, id: ChunkId) {
         let lane = self.lists.heap[id].tag.lane;

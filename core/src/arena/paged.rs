@@ -148,7 +148,9 @@ impl Source for Paged {
                 let missing = choose_pieces(arena.table.pages(), &mut arena.holes, want.size);
                 let missing = round_up(missing, self.granule).min(site.missing);
                 let calls = pages_of_pieces(arena).count() as u64 + 1;
-                if is_forced || arena.moves.allows(calls, site.missing - missing, peak) {
+                let is_open = room.is_last_resort || !arena.table.views.is_congested();
+                if is_open && (is_forced || arena.moves.allows(calls, site.missing - missing, peak))
+                {
                     if missing == 0 {
                         return room.step(0, || begin_view(arena));
                     }

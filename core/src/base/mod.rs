@@ -10,6 +10,7 @@ pub(crate) mod once;
 pub(crate) mod report;
 pub(crate) mod shape;
 pub(crate) mod sync;
+pub(crate) mod tally;
 pub(crate) mod text;
 pub(crate) mod wait;
 

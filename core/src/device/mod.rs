@@ -24,6 +24,10 @@ use crate::base::error::{DeviceError, DeviceErrorKind};
 /// The result of a backend call.
 pub type DeviceResult<T> = Result<T, DeviceError>;
 
+fn unsupported<T>(why: &'static str) -> DeviceResult<T> {
+    Err(DeviceError::new(DeviceErrorKind::Failed, why))
+}
+
 /// What does not change about a device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -200,4 +204,27 @@ pub unsafe trait VirtualMemory {
     ///
     /// It is one whole mapping, and no work still uses these addresses.
     unsafe fn unmap(&self, addr: u64, size: u64) -> DeviceResult<()>;
+
+    /// A new file descriptor, by which another process can import the page. For bindings.
+    ///
+    /// # Safety
+    ///
+    /// It is a live page from [`create_page`](Self::create_page).
+    #[doc(hidden)]
+    unsafe fn export_page(&self, page: u64) -> DeviceResult<i32> {
+        let _ = page;
+        unsupported("the backend cannot export pages")
+    }
+
+    /// A handle to an exported page, to be mapped and released like any other. The memory lasts until
+    /// every process has released it. For bindings.
+    ///
+    /// # Safety
+    ///
+    /// The descriptor is open, and was exported for a page of this size. It stays the caller's.
+    #[doc(hidden)]
+    unsafe fn import_page(&self, descriptor: i32, size: u64) -> DeviceResult<u64> {
+        let _ = (descriptor, size);
+        unsupported("the backend cannot import pages")
+    }
 }

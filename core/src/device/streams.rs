@@ -3,14 +3,14 @@
 use alloc::sync::{Arc, Weak};
 use core::any::Any;
 
-use super::{DeviceResult, HostSpan};
+use super::{DeviceResult, HostSpan, unsupported};
 
 /// A device's ability to queue work.
 ///
 /// # Safety
 ///
 /// [`owns`](Self::owns) must accept only streams whose work can reach this device's memory and
-/// wait for its other streams' events.
+/// wait for its other streams' events. [`synchronize`](Self::synchronize) must not report success early.
 pub unsafe trait Streams {
     /// Creates a stream that is ordered with no other.
     fn create(&self) -> DeviceResult<Arc<dyn DeviceStream>>;
@@ -24,6 +24,12 @@ pub unsafe trait Streams {
 
     /// Whether the stream is one of this device's.
     fn owns(&self, stream: &dyn DeviceStream) -> bool;
+
+    /// Blocks until the work queued so far on every stream is done, also on those that the runtime
+    /// does not know. Only a framework's streams need it.
+    fn synchronize(&self) -> DeviceResult<()> {
+        unsupported("the backend cannot wait for the whole device")
+    }
 }
 
 /// A queue whose work runs in order. The value keeps the driver's stream alive, and dropping it

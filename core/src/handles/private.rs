@@ -2,13 +2,16 @@
 
 use alloc::sync::Arc;
 use core::fmt;
+use core::panic::Location;
 
 use crate::arena::Owner;
-use crate::base::addr::QUANTUM;
+use crate::base::addr::{QUANTUM, Span};
 use crate::base::error::Result;
+use crate::base::report::Caller;
 use crate::handles::shared::Shared;
 use crate::handles::stream::Stream;
 use crate::order::lanes::PrivateKey;
+use crate::pool::Request;
 
 /// Raw memory for graphs. Buffers need none: they notice a capture by themselves.
 ///
@@ -45,12 +48,33 @@ impl PrivatePool {
     /// Like [`Stream::allocate_aligned`], from this pool.
     #[track_caller]
     pub fn allocate_aligned(&self, stream: &Stream, bytes: u64, align: u64) -> Result<u64> {
+        self.allocate_as(Owner::Raw, stream, (bytes, align), Location::caller())
+    }
+
+    pub(crate) fn allocate_as(
+        &self,
+        owner: Owner,
+        stream: &Stream,
+        sizes: (u64, u64),
+        caller: Caller,
+    ) -> Result<u64> {
         stream.check_runtime(&self.shared)?;
         let graph = stream.capture()?.map(|capture| capture.alive);
         let keepers: heapless::Vec<_, 2> =
             graph.into_iter().chain([Arc::downgrade(&self.alive)]).collect();
+        stream.allocate_private(owner, (PrivateKey::Named(self.id), &keepers), sizes, caller)
+    }
+
+    /// Makes a block again where the stream once had one. It calls nothing of the stream's.
+    #[track_caller]
+    pub(crate) fn allocate_at(&self, owner: Owner, stream: &Stream, block: Span) -> Result<u64> {
+        stream.check_runtime(&self.shared)?;
+        let (keepers, caller) = ([Arc::downgrade(&self.alive)], Location::caller());
         let pool = (PrivateKey::Named(self.id), &keepers[..]);
-        stream.allocate_private(Owner::Raw, pool, (bytes, align), core::panic::Location::caller())
+        self.shared.pool.with_private_lane(pool, &stream.timeline, |lane| {
+            let request = stream.request(owner, Some(lane), (block.len(), QUANTUM));
+            self.shared.allocate_fully(Request { address: Some(block.start), ..request }, caller)
+        })
     }
 }
 

@@ -4,6 +4,7 @@ use alloc::boxed::Box;
 use alloc::sync::Weak;
 use alloc::vec::Vec;
 
+use crate::arena::Owner;
 use crate::base::error::{Error, OutOfMemoryKind, Result};
 use crate::base::once::OnceMap;
 use crate::base::report::Caller;
@@ -12,7 +13,7 @@ use crate::base::sync::Lock;
 use crate::debug::explain::Explanation;
 use crate::debug::inspect::{Inspection, Inspector};
 use crate::host::{HostPool, HostPools};
-use crate::pool::{Pool, Request};
+use crate::pool::{Pool, Request, Users};
 
 /// Some programs run out of memory as a matter of course, so an error sorts no more blocks than this.
 const MAX_BRIEFED: u64 = 50_000;
@@ -57,6 +58,14 @@ impl Shared {
             Some(inspection) => inspection.allocate(request, caller),
         }
         .map_err(|error| self.brief(error))
+    }
+
+    #[inline]
+    pub fn free(&self, addr: u64, owner: Owner) -> Result<()> {
+        match self.inspection() {
+            None => self.pool.free(addr, owner),
+            Some(inspection) => inspection.free(addr, owner, Users::default()),
+        }
     }
 
     /// Adds what holds the memory to an error that it ran out, if the host has room to work that out.

@@ -90,7 +90,10 @@ impl Stream {
     /// Notes that this stream uses a raw allocation of another, so that its memory is not reused
     /// before the work that this stream has queued at the time of the free. Address 0 is ignored.
     pub fn mark_use(&self, addr: u64) -> Result<()> {
-        if addr == 0 { Ok(()) } else { self.shared.pool.mark_use(addr, &self.timeline) }
+        if addr != 0 {
+            self.shared.pool.mark_use(addr, Owner::Raw, &self.timeline)?;
+        }
+        Ok(())
     }
 
     /// `private` is a lane of a private pool.
@@ -102,18 +105,40 @@ impl Stream {
         (bytes, align): (u64, u64),
         caller: Caller,
     ) -> Result<u64> {
-        let Self { shared, timeline, lane } = self;
-        if (align == QUANTUM || align == shared.pool.config.quantum)
-            && shared.is_plain
+        if (align == QUANTUM || align == self.shared.pool.config.quantum)
             && private.is_none()
-            && let Some(addr) = shared.pool.allocate_warm(*lane, timeline, bytes, owner)
+            && let Some(addr) = self.allocate_warm(owner, bytes)
         {
-            return Ok(addr.get());
+            return Ok(addr);
         }
-        let (lane, is_private, margins) = (private.unwrap_or(*lane), private.is_some(), (0, 0));
-        let request =
-            Request { bytes, align, owner, lane, timeline, is_private, margins, flush: None };
-        self.shared.allocate_fully(request, caller)
+        self.shared.allocate_fully(self.request(owner, private, (bytes, align)), caller)
+    }
+
+    /// It calls nothing of the backend's.
+    #[inline]
+    pub(crate) fn allocate_warm(&self, owner: Owner, bytes: u64) -> Option<u64> {
+        let Self { shared, timeline, lane } = self;
+        shared.is_plain.then_some(())?;
+        shared.pool.allocate_warm(*lane, timeline, bytes, owner).map(u64::from)
+    }
+
+    pub(crate) fn request(
+        &self,
+        owner: Owner,
+        private: Option<LaneId>,
+        (bytes, align): (u64, u64),
+    ) -> Request<'_> {
+        Request {
+            bytes,
+            align,
+            owner,
+            lane: private.unwrap_or(self.lane),
+            timeline: &self.timeline,
+            is_private: private.is_some(),
+            address: None,
+            margins: (0, 0),
+            flush: None,
+        }
     }
 
     pub(crate) fn allocate_private(

@@ -12,7 +12,7 @@ use core::ops::{Index, IndexMut, RangeInclusive};
 
 use hashbrown::HashMap;
 
-use super::timeline::{Fence, Timeline};
+use super::timeline::{Fence, Keeps, Timeline};
 use crate::heap::ListId;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -76,6 +76,12 @@ impl Lane {
 
     pub fn private_key(&self) -> Option<PrivateKey> {
         self.name?.1
+    }
+
+    /// Whether its free memory goes to other streams only behind a barrier.
+    pub fn needs_barrier(&self) -> bool {
+        let frees = if self.name.is_some() { Keeps::All } else { Keeps::Private };
+        self.timeline.as_ref().is_some_and(|own| own.keeps(frees))
     }
 
     pub fn keepers(&self) -> &[Weak<()>] {
@@ -211,6 +217,11 @@ impl Lanes {
             self.forget_name(id);
         }
         self[id].private_key().is_none()
+    }
+
+    /// Whether its own stream's events are enough for that.
+    pub fn is_lendable(&mut self, id: LaneId) -> bool {
+        self.is_shared(id) && !self[id].needs_barrier()
     }
 
     /// Frees the slot of an abandoned lane that has no block and no list. The caller drops the

@@ -9,7 +9,8 @@
 use alloc::collections::VecDeque;
 use alloc::sync::{Arc, Weak};
 use alloc::vec::Vec;
-use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::{Acquire, Release};
+use core::sync::atomic::{AtomicU8, AtomicU32};
 
 use crate::base::error::{Error, Result};
 use crate::base::sync::{Counter, Lock};
@@ -22,6 +23,15 @@ const POLL_ABOVE: usize = 16;
 /// A ticket and the event that completes no earlier than its work.
 type Recorded = (u64, Arc<dyn DeviceEvent>);
 
+/// Which of a stream's frees only a barrier makes free for other streams.
+#[derive(Clone, Copy)]
+pub(crate) enum Keeps {
+    Nothing,
+    /// Those in private pools that have ended.
+    Private,
+    All,
+}
+
 /// What all the user's handles of one stream share, so that their end can be seen.
 pub(crate) type Handle = Arc<Arc<Timeline>>;
 
@@ -32,6 +42,7 @@ pub(crate) struct Timeline {
     pub id: u64,
     /// Where the pool serves this stream, if not from its first shard. Only the pool knows the meaning.
     pub route: AtomicU32,
+    keeps: AtomicU8,
     /// The ticket being handed out. Starts at 1, so ticket 0 is always done.
     open: Counter,
     /// Every ticket up to this one is known to be done.
@@ -51,6 +62,7 @@ impl Timeline {
             id: stream.id(),
             stream,
             route: AtomicU32::new(0),
+            keeps: AtomicU8::new(Keeps::Nothing as u8),
             open: Counter::new(1),
             done: Counter::new(0),
             events: Lock::new(VecDeque::new()),
@@ -75,6 +87,20 @@ impl Timeline {
         handle.strong_count() == 0
             && self.stream.is_unique()
             && self.handle.with(|known| known.ptr_eq(&handle))
+    }
+
+    pub fn keep(&self, frees: Keeps) {
+        self.keeps.store(frees as u8, Release);
+    }
+
+    /// Whether it keeps at least these.
+    pub fn keeps(&self, frees: Keeps) -> bool {
+        self.keeps.load(Acquire) >= frees as u8
+    }
+
+    /// Ends the open ticket and returns it. A wait that begins afterwards covers its work.
+    pub fn close_ticket(&self) -> u64 {
+        self.open.advance()
     }
 
     #[inline]
@@ -154,7 +180,8 @@ impl Timeline {
         Ok(())
     }
 
-    fn advance_to(&self, ticket: u64) {
+    /// Notes that the work up to a closed ticket is done.
+    pub fn advance_to(&self, ticket: u64) {
         self.done.raise_to(ticket);
         let pop = |list: &mut VecDeque<Recorded>| match list.front() {
             Some((oldest, _)) if *oldest <= ticket => list.pop_front(),

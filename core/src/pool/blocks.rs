@@ -8,7 +8,7 @@ use alloc::vec::Vec;
 
 use hashbrown::HashMap;
 
-use super::Stats;
+use super::{Account, Stats};
 use crate::arena::{Arena, Owner, Rounding, Tag};
 use crate::base::addr::raise;
 use crate::base::report::{Allocation, Site};
@@ -80,6 +80,7 @@ pub(super) struct Blocks {
     /// An id is this more than the count of allocations.
     id_offset: u64,
     extras: HashMap<ChunkId, Extra>,
+    account: Account,
 }
 
 impl Blocks {
@@ -103,6 +104,10 @@ impl Blocks {
             largest_allocation: self.largest,
             ..Stats::default()
         }
+    }
+
+    pub fn account(&self) -> Account {
+        self.account
     }
 
     /// The size that a block of `bytes` counts as.
@@ -139,6 +144,9 @@ impl Blocks {
         self.in_use.add(size);
         self.requested.add(bytes);
         raise(&mut self.largest, size);
+        if tag.owner == Owner::Framework {
+            self.account.add(bytes, size);
+        }
         let addr = arena.heap()[id].addr;
         arena.register(id, self.allocations + self.id_offset, bytes, tag);
         addr
@@ -153,7 +161,7 @@ impl Blocks {
     ) -> Option<(ChunkId, u64)> {
         let id = arena.unregister(addr, |tag| tag.owner == owner)?;
         let size = self.size_for(arena.heap()[id].word());
-        self.count_out(arena, id, size);
+        self.count_out(arena, id, size, owner);
         Some((id, size))
     }
 
@@ -161,16 +169,19 @@ impl Blocks {
     #[inline(always)]
     pub fn dismiss_plain(&mut self, arena: &mut Arena, addr: u64, owner: Owner) -> Option<ChunkId> {
         let id = arena.unregister(addr, |tag| tag.plain_owner == Some(owner))?;
-        self.count_out(arena, id, self.rounding.to_unit(arena.heap()[id].word()));
+        self.count_out(arena, id, self.rounding.to_unit(arena.heap()[id].word()), owner);
         Some(id)
     }
 
     #[inline(always)]
-    fn count_out(&mut self, arena: &mut Arena, id: ChunkId, size: u64) {
+    fn count_out(&mut self, arena: &mut Arena, id: ChunkId, size: u64, owner: Owner) {
         let (bytes, stamp) = (arena.heap()[id].word(), arena.heap()[id].stamp);
         self.live.now -= 1;
         self.in_use.now -= size;
         self.requested.now -= bytes;
+        if owner == Owner::Framework {
+            self.account.remove(bytes, size);
+        }
         let age = || (self.allocations + self.id_offset).wrapping_sub(stamp);
         arena.headroom.note_free(size, || (age(), self.allocations));
     }
@@ -213,6 +224,7 @@ impl Blocks {
         (self.peak_since_trim, self.peak_since_reset) = (self.peak_with(0), 0);
         let gauges = [&mut self.live, &mut self.in_use, &mut self.requested, &mut self.pending];
         gauges.into_iter().for_each(|gauge| gauge.peak = gauge.now);
+        self.account.reset_peaks();
         self.largest = 0;
     }
 
@@ -223,6 +235,9 @@ impl Blocks {
         ensure(live().count() as u64 == stats.live_allocations, "live blocks are counted")?;
         let sizes = live().map(|id| self.size_for(heap[id].word()));
         ensure(sizes.sum::<u64>() == stats.in_use, "in_use is the live blocks")?;
+        let counted = live().filter(|&id| heap[id].tag.owner == Owner::Framework);
+        let requested: u64 = counted.map(|id| heap[id].word()).sum();
+        ensure(requested == self.account.0[0].requested.now, "the account is its live blocks")?;
         ensure(live().all(|id| heap[id].word() <= heap[id].size), "a block fits its claim")?;
         let special = live().filter(|&id| heap[id].tag.plain_owner.is_none());
         let extras = special.filter(|id| self.extras.contains_key(id)).count();

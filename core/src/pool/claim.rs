@@ -1,8 +1,10 @@
 //! The cold path's way in and out. Memory is *claimed* first and admitted as a block second, and a block
 //! can be detached before its memory is freed. A debugging layer does its work in between.
 
+use alloc::format;
 use alloc::sync::Arc;
 
+use super::reclaim::await_events;
 use super::{Note, Pool, Record, Shard, Users};
 use crate::arena::{Owner, Tag, Want};
 use crate::base::addr::{QUANTUM, check_alignment, round_up};
@@ -21,6 +23,8 @@ pub(crate) struct Request<'a> {
     pub lane: LaneId,
     pub timeline: &'a Arc<Timeline>,
     pub is_private: bool,
+    /// Where the block must lie, in the free memory of its private lane.
+    pub address: Option<u64>,
     /// Bytes to keep free before and after the block.
     pub margins: (u64, u64),
     /// Frees the blocks that a debugging layer has detached, waiting if it must. Says if there were any.
@@ -69,6 +73,9 @@ impl Pool {
             let bytes = requested_size.saturating_add(before + after + spare);
             let size = rounding.apply(bytes);
             let want = Want { size, bytes, align: asked, lane, is_private, has_margins };
+            if let Some(address) = request.address {
+                break (self.shards.first(), self.claim_at(address, &want)?, address);
+            }
             let (shard, chunk) = self.observe(self.serve(request, want))?;
             let aligned = shard.with(|Shard { arena, .. }| {
                 let base = arena.heap()[chunk].addr;
@@ -85,6 +92,19 @@ impl Pool {
         let facts =
             Allocation { id: 0, address, requested_size, allocated_size, stream, site: None };
         Ok(Some(Claim { shard, chunk, owner, facts }))
+    }
+
+    fn claim_at(&self, address: u64, want: &Want) -> Result<ChunkId> {
+        let (shard, splits) = (self.shards.first(), self.config.source.splits());
+        let take = || shard.with(|shard| shard.arena.take_at(address, want, splits));
+        self.budget.with(|budget| budget.check_usable())?;
+        if let Some(claim) = take() {
+            return Ok(claim);
+        }
+        // Its last block may still wait for another stream.
+        self.observe(await_events(shard))?;
+        let why = || format!("the memory at {address:#x} is not free in this pool and stream");
+        take().ok_or_else(|| Error::Unsupported(why().into()))
     }
 
     /// Returns the block's address.

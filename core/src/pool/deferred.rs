@@ -25,6 +25,11 @@ impl Users {
     pub fn has_graph(&self) -> bool {
         self.graphs.iter().any(Capture::is_alive)
     }
+
+    /// By what is known already.
+    pub fn are_done(&self) -> bool {
+        !self.has_graph() && self.fences.iter().all(Fence::is_done)
+    }
 }
 
 pub(super) struct Entry {
@@ -41,8 +46,7 @@ pub(super) struct Entry {
 impl Entry {
     /// Where it can go if its other users are known to be done.
     pub fn if_done(&self) -> Option<(LaneId, u64)> {
-        let is_done = !self.users.has_graph() && self.users.fences.iter().all(Fence::is_done);
-        is_done.then_some((self.lane, self.ticket))
+        self.users.are_done().then_some((self.lane, self.ticket))
     }
 }
 

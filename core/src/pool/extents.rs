@@ -1,10 +1,12 @@
-//! A listing of the pool's memory, for the snapshots that bindings give.
+//! Where the pool's memory and its blocks lie: for a binding's snapshots, and for other processes.
 
 use alloc::vec::Vec;
 
 use super::{Pool, Shard};
 use crate::base::addr::Span;
-use crate::order::lanes::{LaneId, PrivateKey};
+use crate::base::error::{Error, Result};
+use crate::order::lanes::{Lane, LaneId, PrivateKey};
+use crate::vm::Page;
 
 /// A run of the pool's bytes that are all in one state. For bindings.
 #[doc(hidden)]
@@ -35,10 +37,7 @@ impl Pool {
         self.shards.each(|Shard { arena, deferred, .. }| {
             let (heap, lanes) = (arena.heap(), &arena.lists.lanes);
             let mut list = |span: Span, lane: LaneId, state| {
-                let private_pool = match lanes[lane].private_key() {
-                    Some(PrivateKey::Named(id)) => Some(id),
-                    _ => None,
-                };
+                let private_pool = named_pool(&lanes[lane]);
                 extents.push(Extent { address: span.start, size: span.len(), state, private_pool });
             };
             let live = heap.registered().map(|id| (id, ExtentState::Live));
@@ -51,5 +50,50 @@ impl Pool {
         });
         extents.sort_unstable_by_key(|extent| extent.address);
         extents
+    }
+
+    /// The home addresses of a live block's bytes, in order. They are its own unless its pages moved.
+    pub fn homes(&self, addr: u64) -> Option<Vec<Span>> {
+        let homes = |s: &mut Shard| Some(s.arena.homes(s.arena.heap().find(addr)?).collect());
+        self.shards.search(homes).map(|(_, homes)| homes)
+    }
+
+    /// The id of the private pool that a live block is in.
+    pub fn private_pool_of(&self, addr: u64) -> Option<u64> {
+        let find = |Shard { arena, .. }: &mut Shard| {
+            let lane = arena.heap()[arena.heap().find(addr)?].tag.lane;
+            Some(named_pool(&arena.lists.lanes[lane]))
+        };
+        self.shards.search(find)?.1
+    }
+
+    /// The pages of the live block with this address and id, in order, and where it starts in the first.
+    pub fn pages_of(&self, addr: u64, id: u64) -> Result<(Vec<Page>, u64)> {
+        let found = self.shards.search(|Shard { arena, .. }| {
+            let block = arena.heap().find(addr).filter(|&block| arena.heap()[block].stamp == id)?;
+            let (all, start) = (arena.table.pages(), arena.homes(block).next()?.start);
+            let pages: Vec<Page> =
+                arena.homes(block).flat_map(|home| all.within(all.outer(home))).collect();
+            let offset = start - pages.first()?.home.start;
+            Some((pages, offset))
+        });
+        found.map(|(_, found)| found).ok_or(Error::UnknownAddress(addr))
+    }
+
+    /// A new descriptor for one of those pages, and its size. `None` past the last.
+    pub fn export_page(&self, addr: u64, id: u64, index: usize) -> Result<Option<(i32, u64)>> {
+        self.mapper.with_turn(|turn| {
+            let Some(&page) = self.pages_of(addr, id)?.0.get(index) else { return Ok(None) };
+            // SAFETY: it held a live block during this turn.
+            let descriptor = self.observe(unsafe { turn.export(page) })?;
+            Ok(Some((descriptor, page.home.len())))
+        })
+    }
+}
+
+fn named_pool(lane: &Lane) -> Option<u64> {
+    match lane.private_key()? {
+        PrivateKey::Named(id) => Some(id),
+        PrivateKey::Capture(_) => None,
     }
 }

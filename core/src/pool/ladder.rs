@@ -188,9 +188,9 @@ impl<'a> Attempt<'a, '_> {
                 pool.release_clean(shard)?;
             }
             Borrow if retention == Retention::UntilTrim && !is_captured()? => {
-                return borrow(shard, (lane, request.timeline), || self.place());
+                return borrow(pool, shard, (lane, request.timeline), || self.place());
             }
-            Drain => pool.drain(shard)?,
+            Drain => pool.drain(shard).inspect(|()| _ = pool.retries.advance())?,
             Release => {
                 pool.release_all_clean(shard)?;
                 self.make_last_resort();

@@ -6,11 +6,13 @@
 //! |---|---|
 //! | this one, `config` | The budget, a lost device, and what the user chose |
 //! | `shard`, `shards` | The warm path; giving busy streams a lock of their own |
-//! | `blocks`, `stats`, `extents` | The table of live blocks, and what is read from it |
-//! | `streams`, `deferred`, `reclaim` | Which stream may reuse what, and when that changes |
+//! | `blocks`, `stats`, `account`, `extents` | The table of live blocks, and what is read from it |
+//! | `streams`, `deferred`, `reclaim`, `barrier` | Which stream may reuse what, and when that changes |
 //! | `claim`, `ladder`, `place`, `failure` | The cold path: a request, what is tried for it, and why it failed |
 //! | `release` | Trims, and the end of a pool |
 
+mod account;
+mod barrier;
 mod blocks;
 mod claim;
 mod config;
@@ -29,6 +31,8 @@ mod streams;
 use alloc::sync::{Arc, Weak};
 use alloc::vec::Vec;
 
+pub(crate) use account::Account;
+pub use account::Usage;
 pub(crate) use blocks::{Note, Record};
 pub(crate) use claim::{Detached, Request};
 pub(crate) use config::{Choices, Config};
@@ -52,6 +56,9 @@ pub(crate) struct Pool {
     pub private_pools: Counter,
     /// How many ranges of allocation ids the shards have taken.
     id_ranges: Counter,
+    /// How often a request has had to wait on the host for frees.
+    retries: Counter,
+    barrier: barrier::Barrier,
     shards: shards::Shards,
     mapper: Arc<Mapper>,
     budget: Lock<Budget>,
@@ -92,6 +99,8 @@ impl Pool {
         Ok(Self {
             private_pools: Counter::new(0),
             id_ranges: Counter::new(0),
+            retries: Counter::new(0),
+            barrier: Default::default(),
             shards: shards::Shards::new(Shard::new(&config)),
             mapper: Arc::new(Mapper::new(device.clone(), &config.info, driver_pool)),
             budget: Lock::new(Budget { limit, ceiling, ..Budget::default() }),
@@ -108,9 +117,9 @@ impl Pool {
         self.budget.with(|budget| budget.ceiling)
     }
 
-    /// Returns whether more than the new limit is reserved.
+    /// Returns whether more than the new limit is reserved. One that holds nothing stops all growth.
     pub fn set_limit(&self, limit: u64) -> Result<bool> {
-        let ceiling = config::ceiling(&self.config.info, Some(limit))?;
+        let ceiling = config::ceiling(&self.config.info, Some(limit)).unwrap_or(0);
         let is_raised = self.config.choices.limit.is_some_and(|first| limit > first);
         if is_raised && self.mapper.driver_pool().is_some() {
             let why = "the driver's pool cannot grow past the limit that it was made with";
@@ -122,14 +131,20 @@ impl Pool {
         Ok(self.mapper.reserved().now > ceiling)
     }
 
-    pub fn add_visitor(&self, visitor: &Visitor) -> Result<()> {
+    /// Fails for a limit that holds nothing.
+    pub fn check_limit(&self, limit: u64) -> Result<()> {
+        config::ceiling(&self.config.info, Some(limit)).map(drop)
+    }
+
+    /// From now on no page moves. The visitor, if any, hears of every mapping.
+    pub fn add_visitor(&self, visitor: Option<&Visitor>) -> Result<()> {
         refuse_visitor()?;
         self.config.kind().allow_visitors()?;
         self.mapper.with_turn(|turn| {
             self.budget.with(|budget| budget.is_visited = true);
             // No view is used again, so the visitor need not hear of the empty ones.
             self.shards.all().for_each(|shard| self.tidy(turn, shard, true));
-            self.regions().add_visitor(visitor);
+            visitor.into_iter().for_each(|visitor| self.regions().add_visitor(visitor));
         });
         Ok(())
     }

@@ -27,9 +27,9 @@ pub(super) enum Scope {
 }
 
 impl Scope {
-    /// The lane with its fence at `ticket`, if it is shared and in scope.
+    /// The lane with its fence at `ticket`, if it is lendable and in scope.
     fn fence(self, lanes: &mut Lanes, id: LaneId, ticket: u64) -> Option<(LaneId, Fence)> {
-        let is_in_scope = lanes.is_shared(id)
+        let is_in_scope = lanes.is_lendable(id)
             && match self {
                 Self::All => true,
                 Self::Except(own) => id != own,
@@ -63,10 +63,10 @@ impl Shard {
         (lanes, fences)
     }
 
-    /// Moves what `lane` freed up to the `ticket` of `timeline`, if it still is a shared lane of that.
+    /// Moves what `lane` freed up to the `ticket` of `timeline`, if it still is a lendable lane of that.
     fn sweep(&mut self, lane: LaneId, timeline: &Arc<Timeline>, ticket: u64, to: LaneId) {
         let lists = &mut self.arena.lists;
-        if lists.lanes[lane].follows(timeline) && lists.lanes.is_shared(lane) {
+        if lists.lanes[lane].follows(timeline) && lists.lanes.is_lendable(lane) {
             lists.sweep(lane, ticket, to);
         }
     }
@@ -102,8 +102,13 @@ impl Pool {
 
     /// The same for all frees, after waiting for the work.
     pub(super) fn drain(&self, shard: &Lock<Shard>) -> Result<()> {
-        reclaim(shard, Scope::All, ALL, |fence| unless_capturing(fence.synchronize()).map(drop))
+        await_events(shard).and_then(|()| self.reclaim_behind_barrier(shard))
     }
+}
+
+/// Waits for the frees that need no barrier, and for the other users of deferred blocks.
+pub(super) fn await_events(shard: &Lock<Shard>) -> Result<()> {
+    reclaim(shard, Scope::All, ALL, |fence| unless_capturing(fence.synchronize()).map(drop))
 }
 
 fn reclaim(
@@ -128,6 +133,7 @@ fn reclaim(
 /// Makes the stream of `lane` wait for one other stream after another, taking over what each has freed,
 /// until `attempt` succeeds. The host does not wait.
 pub(super) fn borrow<T>(
+    pool: &Pool,
     shard: &Lock<Shard>,
     (lane, timeline): (LaneId, &Arc<Timeline>),
     mut attempt: impl FnMut() -> Result<Option<T>>,
@@ -135,7 +141,10 @@ pub(super) fn borrow<T>(
     let (lenders, fences) = shard.with(|shard| shard.outstanding(Scope::Except(lane), ALL));
     let mut granted: Vec<&Fence> = Vec::new();
     for fence in &fences {
-        if !unless_capturing(fence.order(timeline))? {
+        // A framework may record a block's use by a stream of another device.
+        let known = pool.stream_lane(fence.timeline.id);
+        let is_local = known.is_some_and(|(_, known)| Arc::ptr_eq(&known, &fence.timeline));
+        if !is_local || !unless_capturing(fence.order(timeline))? {
             continue;
         }
         granted.push(fence);
@@ -153,8 +162,8 @@ pub(super) fn borrow<T>(
                 let own = arena.lists.lanes[entry.lane].fence(entry.ticket);
                 let is_free = entry.users.fences.iter().chain(&own).all(is_ordered)
                     && !entry.users.has_graph();
-                (is_free && arena.lists.lanes.is_shared(entry.lane))
-                    .then(|| (lane, timeline.ticket()))
+                let may_take = entry.lane == lane || arena.lists.lanes.is_lendable(entry.lane);
+                (is_free && may_take).then(|| (lane, timeline.ticket()))
             });
         });
         if let Some(found) = attempt()? {

@@ -36,11 +36,12 @@ impl Pool {
     fn prune_views(&self, _: &Turn<'_>, shard: &Lock<Shard>, all: bool) -> Result<()> {
         let views = shard.with(|shard| shard.arena.table.views.evict(all));
         if !views.is_empty() {
-            let fences = self.all_fences().into();
+            let fences = self.all_fences().into_iter().chain(self.barrier.fence()).collect();
             shard.with(|shard| shard.arena.table.views.retire(views, fences));
         }
         while let Some(fences) = shard.with(|shard| shard.arena.table.views.oldest_fences()) {
-            fences.iter().try_for_each(|fence| fence.poll().map(drop))?;
+            let mut events = fences.iter().filter(|fence| !self.barrier.owns(fence));
+            events.try_for_each(|fence| fence.poll().map(drop))?;
             if !shard.with(|shard| shard.arena.table.release_views()) {
                 break;
             }
@@ -91,7 +92,7 @@ impl Pool {
         let shard = self.shards.first();
         // A block leaves the books first, since the driver may give its address out again at once.
         let withdraw = |shard: &mut Shard| {
-            (!shard.is_lost() && shard.arena.lists.lanes.is_shared(lane)).then_some(())?;
+            (!shard.is_lost() && shard.arena.lists.lanes.is_lendable(lane)).then_some(())?;
             Some((shard.arena.withdraw(lane)?, shard.arena.lists.lanes[lane].timeline().cloned()))
         };
         while let Some((block, timeline)) = shard.with(withdraw) {

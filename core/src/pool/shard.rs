@@ -254,19 +254,20 @@ impl Pool {
         shard.with(|shard| shard.starved.take()).wake();
     }
 
-    pub fn mark_use(&self, addr: u64, user: &Arc<Timeline>) -> Result<()> {
+    /// Returns whether `user` is new to the block.
+    pub fn mark_use(&self, addr: u64, owner: Owner, user: &Arc<Timeline>) -> Result<bool> {
         let marked = self.shards.search(|Shard { arena, blocks, .. }| {
             let id = arena.heap().find(addr)?;
-            let Tag { owner: Owner::Raw, lane, .. } = arena.heap()[id].tag else { return None };
-            if !arena.lists.lanes[lane].follows(user) {
-                let users = &mut blocks.extra_mut(arena, id).users;
-                if !users.iter().any(|known| Arc::ptr_eq(known, user)) {
-                    users.push(user.clone());
-                }
+            let lane = Some(arena.heap()[id].tag).filter(|tag| tag.owner == owner)?.lane;
+            if arena.lists.lanes[lane].follows(user) {
+                return Some(false);
             }
-            Some(())
+            let users = &mut blocks.extra_mut(arena, id).users;
+            let is_new = !users.iter().any(|known| Arc::ptr_eq(known, user));
+            users.extend(is_new.then(|| user.clone()));
+            Some(is_new)
         });
-        marked.map(drop).ok_or(Error::UnknownAddress(addr))
+        marked.map(|(_, is_new)| is_new).ok_or(Error::UnknownAddress(addr))
     }
 
     pub fn record(&self, addr: u64) -> Option<Record> {

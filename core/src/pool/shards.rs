@@ -13,7 +13,7 @@ use super::reclaim::{DEPTH, Scope};
 use super::{Pool, Shard};
 use crate::base::sync::{Counter, Lock, nanos};
 use crate::order::lanes::LaneId;
-use crate::order::timeline::Timeline;
+use crate::order::timeline::{Keeps, Timeline};
 
 /// A route is a lane times this, plus a shard.
 const SHARDS: u32 = 16;
@@ -174,12 +174,14 @@ impl Contention {
 }
 
 impl Pool {
-    /// Moves a stream out of the first shard, unless memory is short, or was preallocated there.
+    /// Moves a stream out of the first shard, unless memory is short, or was preallocated there, or
+    /// the stream keeps its frees and so would leave them behind.
     #[cold]
     pub fn give_shard(&self, timeline: &Arc<Timeline>) {
         let (shards, ceiling) = (&self.shards, self.ceiling());
         if timeline.route.load(Acquire) != 0
             || self.config.choices.preallocate > 0
+            || timeline.keeps(Keeps::All)
             || shards.mode.load(Acquire) == MERGED
             || self.mapper.charged() > ceiling - ceiling / 4
         {

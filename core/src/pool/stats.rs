@@ -2,10 +2,10 @@
 
 use core::fmt;
 
-use super::{Pool, Shard};
+use super::{Account, Pool, Shard};
 use crate::base::addr::ByteSize;
+use crate::base::tally::Tally;
 use crate::order::lanes::VACANT;
-use crate::vm::Reserved;
 
 /// A runtime's figures at one moment. Sizes are bytes.
 ///
@@ -98,7 +98,7 @@ impl Pool {
             Stats { largest_free_block: largest.fold(0, u64::max), ..shard.blocks.stats() }
         };
         let sum = self.shards.all().map(|shard| shard.with(of)).fold(Stats::default(), Stats::add);
-        let Reserved { now, peak, total } = self.mapper.reserved();
+        let Tally { now, peak, total } = self.mapper.reserved();
         let most = if self.shards.are_several() { peak } else { u64::MAX };
         Stats {
             reserved: now,
@@ -123,6 +123,20 @@ impl Pool {
     /// The pending bytes that wait for a stream or a graph, and not in a quarantine.
     pub fn deferred(&self) -> u64 {
         self.sum(|shard| shard.deferred.bytes())
+    }
+
+    pub fn reserved(&self) -> Tally {
+        self.mapper.reserved()
+    }
+
+    pub fn account(&self) -> Account {
+        let accounts = self.shards.all().map(|shard| shard.with(|shard| shard.blocks.account()));
+        accounts.fold(Account::default(), Account::merge)
+    }
+
+    /// How often a request has waited on the host, and how often anything has for the whole device.
+    pub fn waits(&self) -> (u64, u64) {
+        (self.retries.get(), self.barrier.count())
     }
 
     pub fn reset_peaks(&self) {

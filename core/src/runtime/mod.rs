@@ -37,7 +37,7 @@ use crate::vm::regions::{Region, RegionVisitor, Visitor};
 #[derive(Clone)]
 pub struct Runtime {
     states: Arc<OnceMap>,
-    shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
 }
 
 /// The keys under which the runtime keeps its own state, which no user's type can collide with.
@@ -137,7 +137,7 @@ impl Runtime {
     /// The runtime keeps the stream until no handle, block or unfinished free needs it, and lets go
     /// at the next adoption or trim after that.
     pub fn adopt(&self, stream: impl DeviceStream) -> Result<Stream> {
-        let stream = self.own_stream(stream)?;
+        let stream = self.own_stream(Arc::new(stream))?;
         // It may be known already, from a lease.
         Lease::begin(self.adopt_checked(stream.clone())?, stream).map(Lease::never_end)
     }
@@ -146,16 +146,25 @@ impl Runtime {
     /// bindings.
     #[doc(hidden)]
     pub fn lease(&self, stream: impl DeviceStream) -> Result<Lease> {
-        let stream = self.own_stream(stream)?;
-        let external =
-            || Arc::new(ExternalStream::new(self.shared.pool.device.clone(), stream.id()));
-        let known = self.adopted(stream.id()).map_or_else(|| self.adopt_checked(external()), Ok)?;
-        Lease::begin(known, stream)
+        self.lease_shared(Arc::new(stream))
     }
 
-    fn own_stream(&self, stream: impl DeviceStream) -> Result<Arc<dyn DeviceStream>> {
+    /// The same for a backend that is chosen at run time.
+    #[doc(hidden)]
+    pub fn lease_shared(&self, stream: Arc<dyn DeviceStream>) -> Result<Lease> {
+        Lease::begin(self.external(&stream)?, stream)
+    }
+
+    /// The handle that stands for another library's stream, leased or not.
+    pub(crate) fn external(&self, stream: &Arc<dyn DeviceStream>) -> Result<Stream> {
+        let id = self.own_stream(stream.clone())?.id();
+        let external = || Arc::new(ExternalStream::new(self.shared.pool.device.clone(), id));
+        self.adopted(id).map_or_else(|| self.adopt_checked(external()), Ok)
+    }
+
+    fn own_stream(&self, stream: Arc<dyn DeviceStream>) -> Result<Arc<dyn DeviceStream>> {
         match self.shared.pool.device.streams() {
-            Some(streams) if streams.owns(&stream) => Ok(Arc::new(stream)),
+            Some(streams) if streams.owns(&*stream) => Ok(stream),
             _ => Err(Error::WrongRuntime),
         }
     }
@@ -186,10 +195,7 @@ impl Runtime {
     /// If a live raw allocation starts at `addr`, it is the caller's, and no other work will use it.
     #[inline]
     pub unsafe fn free(&self, addr: u64) -> Result<()> {
-        match self.shared.inspection() {
-            None => self.shared.pool.free(addr, Owner::Raw),
-            Some(inspection) => inspection.free(addr, Owner::Raw, Users::default()),
-        }
+        self.shared.free(addr, Owner::Raw)
     }
 
     /// The id and sizes of the live allocation or buffer that starts at `addr`.
@@ -229,6 +235,10 @@ impl Runtime {
     /// Replaces the [limit](RuntimeBuilder::limit), and trims if more than that is reserved. What is live
     /// stays, and the pool grows again only once it is below the limit.
     pub fn set_limit(&self, bytes: u64) -> Result<()> {
+        self.shared.pool.check_limit(bytes).and_then(|()| self.apply_limit(bytes))
+    }
+
+    pub(crate) fn apply_limit(&self, bytes: u64) -> Result<()> {
         if self.shared.pool.set_limit(bytes)? { self.trim().map(drop) } else { Ok(()) }
     }
 
@@ -335,7 +345,7 @@ impl Runtime {
     /// Adds a visitor of its device memory, which first hears of the regions that there are. From
     /// now on pages do not move. Fails with `cuda-malloc-async`.
     pub fn add_visitor(&self, visitor: impl RegionVisitor) -> Result<()> {
-        self.shared.pool.add_visitor(&(Arc::new(visitor) as Visitor))
+        self.shared.pool.add_visitor(Some(&(Arc::new(visitor) as Visitor)))
     }
 }
 

@@ -226,7 +226,8 @@ impl Registry {
                 known.visitors.clone()
             });
             let mut own = visitors.iter().filter(|(scope, _)| scope.includes(device, &runtime));
-            let visited = own.try_for_each(|(_, visitor)| runtime.shared.pool.add_visitor(visitor));
+            let visited =
+                own.try_for_each(|(_, visitor)| runtime.shared.pool.add_visitor(Some(visitor)));
             if visited.is_err() {
                 self.known.with(|known| known.runtimes.retain(|(other, _)| *other != device));
             }
@@ -313,7 +314,7 @@ impl Registry {
         }
         let mut included =
             runtimes.iter().filter(|(device, runtime)| scope.includes(*device, runtime));
-        included.try_for_each(|(_, runtime)| runtime.shared.pool.add_visitor(&visitor))
+        included.try_for_each(|(_, runtime)| runtime.shared.pool.add_visitor(Some(&visitor)))
     }
 
     /// The region that holds `addr`, if it is memory of any of the runtimes or host pools.

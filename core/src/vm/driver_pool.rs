@@ -7,10 +7,10 @@ use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use super::Reserved;
 use crate::base::background::retry;
 use crate::base::error::{DriverPoolUsage, Error, Result};
 use crate::base::sync::Lock;
+use crate::base::tally::Tally;
 use crate::device::{DeviceMemory, DeviceResult, DeviceStream, DriverPool};
 use crate::order::external::on_backend;
 use crate::order::timeline::{Fence, Timeline, unless_capturing};
@@ -21,7 +21,7 @@ pub(crate) struct StreamOrderedPool {
     /// stream they would become nodes of the graph.
     side: Arc<Timeline>,
     /// As the driver last said.
-    pub(super) reserved: Lock<Reserved>,
+    pub(super) reserved: Lock<Tally>,
 }
 
 impl StreamOrderedPool {

@@ -14,6 +14,7 @@ use crate::base::error::{DeviceError, DeviceErrorKind, Result};
 use crate::base::log::debug;
 use crate::base::mutex::Mutex;
 use crate::base::sync::Lock;
+use crate::base::tally::Tally;
 use crate::device::{DeviceInfo, DeviceMemory, DeviceResult, DeviceStream, VirtualMemory};
 use crate::heap::ChunkId;
 
@@ -50,29 +51,13 @@ impl From<DeviceError> for Refusal {
     }
 }
 
-/// Bytes taken from the driver.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Reserved {
-    pub now: u64,
-    pub peak: u64,
-    /// The sum of all rises.
-    pub total: u64,
-}
-
-impl Reserved {
-    pub(super) fn set(&mut self, now: u64) {
-        let total = self.total + now.saturating_sub(self.now);
-        *self = Self { now, peak: self.peak.max(now), total };
-    }
-}
-
 pub(crate) struct Mapper {
     device: Arc<dyn DeviceMemory>,
     granule: u64,
     pub regions: Regions,
     /// Where there is one, regions are its allocations.
     driver_pool: Option<StreamOrderedPool>,
-    reserved: Lock<Reserved>,
+    reserved: Lock<Tally>,
     turn: Mutex<()>,
 }
 
@@ -104,15 +89,16 @@ impl Mapper {
     }
 
     /// What the statistics show.
-    pub fn reserved(&self) -> Reserved {
+    pub fn reserved(&self) -> Tally {
         self.figures().with(|reserved| *reserved)
     }
 
     pub fn reset_peak(&self) {
-        self.figures().with(|reserved| reserved.peak = reserved.now);
+        self.figures().with(Tally::reset_peak);
+        self.regions.reset_peak();
     }
 
-    fn figures(&self) -> &Lock<Reserved> {
+    fn figures(&self) -> &Lock<Tally> {
         self.driver_pool().map_or(&self.reserved, |pool| &pool.reserved)
     }
 
@@ -217,7 +203,7 @@ impl Turn<'_> {
                 undo.push(Release::Page(page));
                 pages.push(page);
                 // SAFETY: the page is new, and the caller vouches for the addresses.
-                unsafe { self.map(home, handle, &mut undo) }
+                unsafe { self.map(home, handle, &mut undo) }.map(|()| self.0.regions.gain(home))
             });
             if let Err(error) = mapped {
                 undo.reverse();
@@ -241,14 +227,30 @@ impl Turn<'_> {
         debug!("moving {} pages", pages.len());
         for &Page { home, backing } in pages {
             let Handle(handle) = backing else { continue };
+            let alias = Span::at(at, home.len());
             // SAFETY: the range is fresh and as long as the pages together.
-            if let Err(error) = unsafe { self.map(Span::at(at, home.len()), handle, &mut undo) } {
+            if let Err(error) = unsafe { self.map(alias, handle, &mut undo) } {
                 undo.reverse();
                 return Err(Refusal { undo, ..error.into() });
             }
+            self.0.regions.gain_alias(alias);
             at += home.len();
         }
         Ok(range)
+    }
+
+    /// See [`VirtualMemory::export_page`].
+    ///
+    /// # Safety
+    ///
+    /// The page was live at some time during this turn.
+    pub unsafe fn export(&self, page: Page) -> DeviceResult<i32> {
+        let why = "plain regions cannot be exported as pages";
+        let Handle(handle) = page.backing else {
+            return Err(DeviceError::new(DeviceErrorKind::Failed, why));
+        };
+        // SAFETY: pages are released only by the holder of the turn.
+        unsafe { self.0.vm()?.export_page(handle) }
     }
 
     /// # Safety
@@ -257,7 +259,6 @@ impl Turn<'_> {
     unsafe fn map(&self, span: Span, handle: u64, undo: &mut Vec<Release>) -> DeviceResult<()> {
         // SAFETY: the caller's contract.
         unsafe { self.0.vm()?.map(span.start, span.len(), handle)? };
-        self.0.regions.gain(span);
         undo.push(Release::Mapping(span));
         Ok(())
     }

@@ -18,7 +18,7 @@ mod table;
 mod views;
 
 pub(crate) use driver_pool::StreamOrderedPool;
-pub(crate) use mapper::{Mapper, Refusal, Release, Reserved, Turn};
+pub(crate) use mapper::{Mapper, Refusal, Release, Turn};
 pub(crate) use pages::{Backing, Page, Pages};
 pub(crate) use table::{PageTable, Tier};
 pub(crate) use views::Hole;

@@ -11,6 +11,7 @@ use core::task::Poll;
 use crate::base::addr::Span;
 use crate::base::error::{Error, Result};
 use crate::base::sync::{self, Hook, Lock};
+use crate::base::tally::Tally;
 use crate::base::wait::{self, Waiters};
 
 /// Whose memory a [`Region`] is.
@@ -62,22 +63,29 @@ pub(crate) fn refuse_visitor() -> Result<()> {
     if Hook::Visitor.is_running() { Err(Error::Unsupported(why.into())) } else { Ok(()) }
 }
 
+#[derive(Clone, Copy)]
+struct Mapping {
+    span: Span,
+    /// Whether it is a view's, and so no memory of its own.
+    is_alias: bool,
+}
+
 #[derive(Default)]
 struct State {
-    /// Sizes by start.
-    spans: BTreeMap<u64, u64>,
+    by_start: BTreeMap<u64, Mapping>,
+    /// Counts those that are no alias.
+    homes: Tally,
     visitors: Vec<Visitor>,
+    /// They hear of no alias, and register nothing.
+    observers: Vec<Visitor>,
     is_calling: bool,
     queued: Waiters,
 }
 
 impl State {
-    fn spans(&self) -> impl Iterator<Item = Span> {
-        self.spans.iter().map(|(&start, &size)| Span::at(start, size))
-    }
-
-    fn tell_all(&self, span: Span) -> Vec<(Visitor, Span)> {
-        self.visitors.iter().map(|visitor| (visitor.clone(), span)).collect()
+    fn tell_all(&self, Mapping { span, is_alias }: Mapping) -> Vec<(Visitor, Span)> {
+        let observers = self.observers.iter().filter(|_| !is_alias);
+        self.visitors.iter().chain(observers).map(|visitor| (visitor.clone(), span)).collect()
     }
 }
 
@@ -101,25 +109,49 @@ impl Regions {
     }
 
     pub fn gain(&self, span: Span) {
+        self.add(Mapping { span, is_alias: false });
+    }
+
+    pub fn gain_alias(&self, span: Span) {
+        self.add(Mapping { span, is_alias: true });
+    }
+
+    fn add(&self, mapping: Mapping) {
         self.announce(RegionVisitor::gained, |state| {
-            state.spans.insert(span.start, span.len());
-            state.tell_all(span)
+            state.by_start.insert(mapping.span.start, mapping);
+            state.homes.add((!mapping.is_alias).into());
+            state.tell_all(mapping)
         });
     }
 
     /// May be repeated, as it is for a release that failed and is tried again.
     pub fn lose(&self, start: u64) {
         self.announce(RegionVisitor::releasing, |state| {
-            let size = state.spans.remove(&start);
-            size.map_or(Vec::new(), |size| state.tell_all(Span::at(start, size)))
+            let Some(mapping) = state.by_start.remove(&start) else { return Vec::new() };
+            state.homes.now -= u64::from(!mapping.is_alias);
+            state.tell_all(mapping)
         });
     }
 
     pub fn add_visitor(&self, visitor: &Visitor) {
         self.announce(RegionVisitor::gained, |state| {
             state.visitors.push(visitor.clone());
-            state.spans().map(|span| (visitor.clone(), span)).collect()
+            state.by_start.values().map(|mapping| (visitor.clone(), mapping.span)).collect()
         });
+    }
+
+    /// It hears only of later changes.
+    pub fn add_observer(&self, observer: Visitor) {
+        self.state.with(|state| state.observers.push(observer));
+    }
+
+    /// How many pages and plain regions there are.
+    pub fn count(&self) -> Tally {
+        self.state.with(|state| state.homes)
+    }
+
+    pub fn reset_peak(&self) {
+        self.state.with(|state| state.homes.reset_peak());
     }
 
     fn announce(
@@ -153,15 +185,15 @@ impl Regions {
 
     pub fn describe(&self, addr: u64) -> Option<Region> {
         self.state.with(|state| {
-            let (&start, &size) = state.spans.range(..=addr).next_back()?;
-            let span = Span::at(start, size);
+            let span = state.by_start.range(..=addr).next_back()?.1.span;
             span.contains(addr).then(|| self.region(span, !state.visitors.is_empty()))
         })
     }
 
     pub fn all(&self) -> Vec<Region> {
         self.state.with(|state| {
-            state.spans().map(|span| self.region(span, !state.visitors.is_empty())).collect()
+            let is_visited = !state.visitors.is_empty();
+            state.by_start.values().map(|mapping| self.region(mapping.span, is_visited)).collect()
         })
     }
 }

@@ -16,6 +16,8 @@ use crate::order::timeline::Fence;
 /// These bound the time of a search, and the addresses and driver memory that old mappings take.
 const MAX_VIEWS: usize = 512;
 const MAX_MAPPINGS: usize = 16384;
+/// Each eviction of that many retires one batch.
+const MAX_RETIRED_BATCHES: usize = 16;
 
 /// Free bytes at their home addresses, in a run of free chunks that starts with `first`.
 #[derive(Clone, Copy)]
@@ -174,6 +176,11 @@ impl Views {
     /// `fences` stand behind all work that was queued when the views were evicted.
     pub fn retire(&mut self, views: Vec<View>, fences: Arc<[Fence]>) {
         self.retired.push_back((fences, views));
+    }
+
+    /// Whether old views pile up, behind a stalled stream or a barrier that nobody has needed.
+    pub fn is_congested(&self) -> bool {
+        self.retired.len() >= MAX_RETIRED_BATCHES
     }
 
     pub fn oldest_fences(&self) -> Option<Arc<[Fence]>> {

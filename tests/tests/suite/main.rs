@@ -7,6 +7,7 @@ mod cudarc_interop;
 mod debugging;
 mod explain;
 mod faults;
+mod framework;
 mod graphs;
 mod headroom;
 mod host_pools;

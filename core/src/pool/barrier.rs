@@ -1,0 +1,98 @@
+//! Barriers: waits for the whole device, behind which a framework's stream gives up what it has freed.
+//!
+//! PyTorch promises that a freed block stays with its stream until the device has been synchronized.
+//! Programs count on that: they free a block that another stream still reads, which the pool may never
+//! have heard of. No event of the freeing stream stands for such work.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+
+use super::{Pool, Shard};
+use crate::arena::Retention;
+use crate::base::error::Result;
+use crate::base::sync::Lock;
+use crate::device::Immediate;
+use crate::order::lanes::{CLEAN, LaneId};
+use crate::order::timeline::{Fence, Keeps, Timeline};
+
+/// A timeline whose tickets are done once a barrier has passed. It is there once some stream needs it.
+#[derive(Default)]
+pub(super) struct Barrier(spin::Once<Arc<Timeline>>);
+
+impl Barrier {
+    /// It must not be polled or waited for.
+    pub fn fence(&self) -> Option<Fence> {
+        self.0.get().map(Timeline::fence)
+    }
+
+    pub fn owns(&self, fence: &Fence) -> bool {
+        self.0.get().is_some_and(|own| Arc::ptr_eq(own, &fence.timeline))
+    }
+
+    /// How many have passed.
+    pub fn count(&self) -> u64 {
+        self.0.get().map_or(0, |timeline| timeline.done())
+    }
+}
+
+impl Shard {
+    /// The lanes with memory that a barrier would free, each with its open ticket closed.
+    fn close_kept_frees(&mut self) -> Vec<(LaneId, Fence)> {
+        let lists = &mut self.arena.lists;
+        let ids: Vec<LaneId> = lists.lanes.all().map(|(id, _)| id).collect();
+        let close = |id| {
+            let is_kept = lists.lanes.is_shared(id) && lists.lanes[id].needs_barrier();
+            let timeline =
+                lists.lanes[id].timeline().filter(|_| is_kept && lists.largest(id) > 0)?;
+            Some((id, Fence { timeline: timeline.clone(), ticket: timeline.close_ticket() }))
+        };
+        ids.into_iter().filter_map(close).collect()
+    }
+}
+
+impl Pool {
+    /// From now on the stream keeps what it frees. Under the kinds that leave reuse to the driver, its
+    /// rules hold instead, except for the memory of private pools.
+    pub fn keep_frees(&self, timeline: &Timeline) {
+        let unused = || Arc::new(Timeline::new(Arc::new(Immediate(self.device.clone()))));
+        self.barrier.0.call_once(unused);
+        let is_ours = self.config.source.retention() == Retention::UntilTrim;
+        timeline.keep(if is_ours { Keeps::All } else { Keeps::Private });
+    }
+
+    /// A barrier. Returns `false` if it would spoil a capture, and so was not made.
+    pub fn synchronize_device(&self) -> Result<bool> {
+        for Fence { timeline, .. } in self.all_fences() {
+            if timeline.stream.capture()?.is_some() {
+                return Ok(false);
+            }
+        }
+        let ticket = self.barrier.0.get().map(|own| (own, own.close_ticket()));
+        self.device.streams().map_or(Ok(()), |streams| streams.synchronize())?;
+        ticket.into_iter().for_each(|(own, ticket)| own.advance_to(ticket));
+        Ok(true)
+    }
+
+    /// Makes a barrier if that frees anything.
+    pub(super) fn reclaim_behind_barrier(&self, shard: &Lock<Shard>) -> Result<()> {
+        if self.barrier.0.get().is_none() {
+            return Ok(());
+        }
+        let (lanes, has_old_views) = shard.with(|shard| {
+            (shard.close_kept_frees(), shard.arena.table.views.oldest_fences().is_some())
+        });
+        if (lanes.is_empty() && !has_old_views) || !self.synchronize_device()? {
+            return Ok(());
+        }
+        shard.with(|Shard { arena, .. }| {
+            for (lane, Fence { timeline, ticket }) in &lanes {
+                // The slot may have passed to another lane meanwhile.
+                if arena.lists.lanes[*lane].follows(timeline) && arena.lists.lanes.is_shared(*lane)
+                {
+                    arena.lists.sweep(*lane, *ticket, CLEAN);
+                }
+            }
+        });
+        Ok(())
+    }
+}
