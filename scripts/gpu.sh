@@ -3,16 +3,17 @@
 #
 #   scripts/gpu.sh                      build, and then every stage that needs a GPU
 #   scripts/gpu.sh STAGE...             only these stages, in this order: they are listed at the end
-#   scripts/gpu.sh STAGE -- OPTION...   `allocator`, `alone` and `growing` take their program's options
+#   scripts/gpu.sh STAGE -- OPTION...   `allocator`, `alone`, `growing` and `c10` take their program's options
 #
 # The `build` stages need no GPU. They fill the folder $KIT (default target/gpu-kit), so they can run
 # on another machine. `build` makes everything but the peers, with Rust, g++ and pip. `build-allocator`
-# makes only what `allocator` and `alone` need, and `build-wheel` what `growing` and `python` need.
+# makes only what `allocator` and `alone` need, and `build-wheel` what `growing`, `c10` and `python`
+# need. `build-capi` makes what `capi` needs.
 # `build-peers` needs g++ and what benches/peers/build.py lists. Without it, `allocator` builds them.
 # `build-torch` needs g++ and pip, and makes with the wheel what `torch` needs. It downloads 6 GB once.
 #
 # The rest need a GPU with 80 GB to itself, and no Rust. `test` also needs cuBLAS, cc and
-# compute-sanitizer, `allocator` and `growing` g++, nvcc and PyTorch, `transfers` JAX, and `python`
+# compute-sanitizer, `allocator`, `growing` and `c10` g++, nvcc and PyTorch, `capi` nvcc, `transfers` JAX, and `python`
 # what scripts/python.sh lists. `alone` is `allocator` without the peers, and needs nothing.
 # `torch` drives the allocator through each version of PyTorch, and needs only pytest and its plugins.
 # $REPEATS (default 3) is the runs behind each median of `python`.
@@ -48,6 +49,10 @@ build-peers() {
     peers >/dev/null
 }
 
+build-capi() {
+    KIT=$kit scripts/capi.sh build
+}
+
 build-wheel() {
     scripts/python.sh build
 }
@@ -62,8 +67,7 @@ build() {
     collect tests test --no-run -p tightfit-conformance -p tightfit-cli --test suite --bin tightfit
     collect benches bench --no-run -p tightfit --bench guards --bench scaling --bench transfers
     collect examples build --release -p tightfit --examples
-    [ -d "$kit/rmm" ] || python3 -m pip install --quiet --no-deps --target "$kit/rmm" \
-        librmm-cu13==26.10.0 rapids-logger==0.3.0
+    build-capi
     build-wheel
     build-torch
 }
@@ -114,13 +118,27 @@ allocator() {
     LD_LIBRARY_PATH=$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} alone --peers "$kit/peers"
 }
 
-growing() (
+# Runs one of python/benches with the kit's wheel.
+with_wheel() (
     scratch=$(mktemp -d)
     trap 'rm -rf "$scratch"' EXIT
     python3 -m zipfile --extract "$kit"/python/*.whl "$scratch"
     card
-    PYTHONPATH=$scratch${PYTHONPATH:+:$PYTHONPATH} python3 python/benches/growing.py "${options[@]}"
+    PYTHONPATH=$scratch${PYTHONPATH:+:$PYTHONPATH} python3 "python/benches/$1.py" "${options[@]}"
 )
+
+growing() {
+    with_wheel growing
+}
+
+c10() {
+    with_wheel through_c10
+}
+
+capi() {
+    card
+    KIT=$kit scripts/capi.sh gpu
+}
 
 scaling() {
     "$kit"/benches/scaling-*
@@ -146,8 +164,8 @@ python() {
     scripts/python.sh test bench
 }
 
-everything=(build test verify sanitize soak allocator growing scaling transfers guards torch python)
-known=("${everything[@]}" build-allocator build-peers build-torch build-wheel alone)
+everything=(build test capi verify sanitize soak allocator growing scaling transfers guards torch c10 python)
+known=("${everything[@]}" build-allocator build-capi build-peers build-torch build-wheel alone)
 stages=()
 while [ $# -gt 0 ] && [ "$1" != -- ]; do
     [[ " ${known[*]} " == *" $1 "* ]] || { echo "unknown stage '$1': use ${known[*]}" >&2 && exit 2; }

@@ -1,7 +1,7 @@
 """Test the C++ allocator against each version of PyTorch, without installing any.
 
-`build` needs g++ and pip, and no GPU. Of each version's wheel it keeps only c10's headers and two
-libraries, in target/torch-parts. It compiles the allocator and python/tests/c10 against them, and
+`build` needs g++ and pip, and no GPU. Of each version's wheel it keeps only a few headers and c10's
+two libraries, in target/torch-parts. It compiles the allocator and python/tests/c10 against them, and
 packs each version with its CUDA runtime into KIT/torch.
 
 `run` needs pytest, pytest-timeout and the wheel in KIT/python, so it can run on another machine. It
@@ -29,7 +29,8 @@ TESTS = ROOT / "python/tests"
 PARTS = ROOT / "target/torch-parts"
 VERSIONS = runpy.run_path(str(PACKAGE / "_versions.py"))
 KNOWN = [f"2.{minor}" for minor in range(VERSIONS["OLDEST"][1], VERSIONS["NEWEST"][1] + 1)]
-OF_TORCH = r"torch/(include/(c10|torch/headeronly)/|lib/libc10(_cuda)?\.so|version\.py)"
+HEADERS = r"c10/|torch/headeronly/|ATen/core/CachingHostAllocator\.h"
+OF_TORCH = rf"torch/(include/({HEADERS})|lib/libc10(_cuda)?\.so|version\.py)"
 OF_CUDA = r"nvidia/\w+/(include/|lib/libcudart\.so)"
 
 
@@ -67,18 +68,20 @@ def build(version: str, torch: Path, cuda: Path, into: Path) -> None:
     (runtime,) = (cuda / "lib").iterdir()
     compiler = ["g++", *VERSIONS["flags"](VERSIONS["release"](version), True), "-Wall", "-Werror"]
     compiler += ["-s", "-isystem", str(torch / "include"), "-isystem", str(cuda / "include")]
-    libraries = [f"-L{torch / 'lib'}", *VERSIONS["LIBRARIES"]]
-    programs = {
-        "allocator": [str(PACKAGE / "csrc/allocator.cpp"), *libraries],
-        "cases": ["-O0", str(TESTS / "c10/cases.cpp"), *libraries],
-        "stand_in": ["-O0", "-fvisibility=default", str(TESTS / "c10/stand_in.cpp")],
-    }
     with tempfile.TemporaryDirectory(dir=into) as scratch:
+        libraries = [f"-L{torch / 'lib'}", f"-L{scratch}", *VERSIONS["LIBRARIES"]]
+        stand_in = ["-O0", "-fvisibility=default"]
+        programs: dict[str, list[str | Path]] = {
+            "libtorch_cpu": [*stand_in, "-Wl,-soname,libtorch_cpu.so", TESTS / "c10/torch_cpu.cpp"],
+            "stand_in": [*stand_in, TESTS / "c10/stand_in.cpp"],
+            "allocator": [PACKAGE / "csrc/allocator.cpp", *libraries],
+            "cases": ["-O0", TESTS / "c10/cases.cpp", *libraries],
+        }
         packed = Path(scratch, f"{version}.tar.gz")
         with tarfile.open(packed, "w:gz", compresslevel=6) as archive:
             for name, arguments in programs.items():
                 library = Path(scratch, f"{name}.so")
-                subprocess.run([*compiler, *arguments, "-o", str(library)], check=True)
+                subprocess.run([*compiler, *map(str, arguments), "-o", str(library)], check=True)
                 archive.add(library, library.name)
             for library in (torch / "lib").iterdir():
                 archive.add(library, library.name)

@@ -24,7 +24,3 @@ impl<T> Raise<T> for tightfit::Result<T> {
         })
     }
 }
-
-pub(crate) fn refuse<T>(why: impl Into<String>) -> tightfit::Result<T> {
-    Err(Error::BadSetting(why.into().into()))
-}

@@ -7,10 +7,10 @@ use pyo3::prelude::*;
 use tightfit::{Array, Error, Infeed, Lease, Result, Value};
 
 use crate::error::Raise;
-use crate::gpu::Gpu;
 use crate::host::HostBytes;
 use crate::memory::Memory;
 use crate::relay::{Relay, Side};
+use tightfit_capi::gpu::Gpu;
 
 /// How long a waiting consumer goes without looking for signals.
 const SIGNAL_PAUSE: Duration = Duration::from_millis(50);

@@ -8,7 +8,7 @@ use tightfit::{Buffer, HostBuffer, Lease, Result};
 
 use crate::dlpack::{self, Layout, Place};
 use crate::error::Raise;
-use crate::gpu::Gpu;
+use tightfit_capi::gpu::Gpu;
 
 /// A stream that uses a buffer, and the object that keeps it valid, if there is one.
 struct User {
@@ -64,7 +64,8 @@ impl Memory {
 
     #[getter]
     fn dlpack_device(&self) -> Place {
-        self.gpu.place()
+        let is_cuda = self.gpu.runtime.backend::<tightfit::cuda::Device>().is_some();
+        (if is_cuda { dlpack::CUDA } else { dlpack::SIMULATED }, self.gpu.ordinal)
     }
 
     /// A DLPack capsule for work on `stream`. With none, the host waits for the contents.
@@ -76,7 +77,7 @@ impl Memory {
     ) -> PyResult<Bound<'py, PyCapsule>> {
         let address = py.detach(|| self.address_for(stream)).raise()?;
         let (size, owner) = (self.shared.buffer.len(), Box::new(self.shared.clone()));
-        dlpack::capsule(py, layout, self.gpu.place(), (address, size), owner)
+        dlpack::capsule(py, layout, self.dlpack_device(), (address, size), owner)
     }
 
     /// A DLPack capsule of a copy on the host.

@@ -1,8 +1,7 @@
-"""The C ABI, from a C program that knows only the header."""
+"""The wheel is libtightfit too. capi/tests has the C API's own tests, and test_c10.py the rest."""
 
 import ctypes
-import subprocess
-from pathlib import Path
+import re
 
 import numpy
 import pytest
@@ -10,49 +9,41 @@ import pytest
 import tightfit
 from tightfit import _build, _native
 
-CASES = {
-    "blocks_are_aligned_counted_and_trimmed": "",
-    "bad_calls_say_why": "",
-    "running_out_is_told_apart_and_survived": ",limit=8MiB",
-    "a_fraction_lowers_the_limit_and_never_lifts_it": ",limit=40GiB",
-    "a_marked_block_waits_for_its_other_stream": "",
-    "a_private_pool_keeps_its_memory": "",
-    "extents_add_up_even_when_pages_have_moved": ",slack=0",
-    "live_extents_leave_out_the_headroom_of_growing_blocks": ",preallocate=64MiB",
-    "devices_have_pools_of_their_own": "",
-    "threads_share_a_pool": "",
-}
+DEVICE_LOST = 2
 
 
 @pytest.fixture
-def cases(tmp_path):
-    source, library = Path(__file__).with_name("abi_cases.c"), tmp_path / "cases.so"
-    flags = ["-std=c11", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-pthread"]
-    subprocess.run(["cc", *flags, "-I", _build.SOURCES, source, "-o", library], check=True)
-    ctypes.CDLL(_native.__file__, ctypes.RTLD_GLOBAL)
-    return ctypes.CDLL(library)
+def library():
+    library = ctypes.CDLL(_native.__file__)
+    library.tightfit_last_error.restype = ctypes.c_char_p
+    return library
 
 
-def in_process(name, settings):
-    return pytest.param(name, marks=pytest.mark.process(TIGHTFIT=f"backend=mock{settings}"))
+def allocate(library, size):
+    """The status, and the block."""
+    stream, block = ctypes.c_void_p(), ctypes.c_void_p()
+    assert library.tightfit_stream_open(0, None, ctypes.byref(stream)) == 0
+    return library.tightfit_allocate(stream, ctypes.c_size_t(size), ctypes.byref(block)), block
 
 
-@pytest.mark.parametrize("name", [in_process(*case) for case in CASES.items()])
-def test_from_c(cases, name):
-    case = cases[name]
-    case.restype = ctypes.c_char_p
-    assert case() is None
-    _native.finish_on_mock()
-    assert tightfit.stats()["live_allocations"] == 0
+@pytest.mark.parametrize("header", ["tightfit.h", "framework.h"])
+def test_it_has_every_function_of_its_headers(library, header):
+    names = re.findall(r"^\w[\w *]* (tightfit_\w+)\(", (_build.SOURCES / header).read_text(), re.M)
+    assert len(names) > 15 and [name for name in names if not hasattr(library, name)] == []
 
 
 @pytest.mark.process
-def test_a_lost_device_is_told_apart(cases):
+def test_c_and_python_share_a_pool(library):
+    status, block = allocate(library, 1)
+    assert (status, tightfit.stats()["in_use"]) == (0, 512)
+    assert (library.tightfit_free(block), tightfit.stats()["in_use"]) == (0, 0)
+
+
+@pytest.mark.process
+def test_a_lost_device_is_told_apart(library):
     _native.fill_on_mock(0, 0, address=8, size=1, byte=0)
     with pytest.raises(tightfit.DeviceLostError, match="not mapped"):
         for array in tightfit.prefetch([numpy.ones(1)]):
             pytest.raises(tightfit.Error, _native.finish_on_mock)
             numpy.from_dlpack(array, device="cpu")
-    case = cases.a_lost_device_fails_every_allocation
-    case.restype = ctypes.c_char_p
-    assert case() is None
+    assert allocate(library, 1)[0] == DEVICE_LOST and b"lost" in library.tightfit_last_error()

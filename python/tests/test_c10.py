@@ -21,7 +21,22 @@ CASES = [
     "statistics_follow_blocks_and_empty_cache",
     "running_out_throws_pytorchs_error_and_is_survived",
     "a_snapshot_has_segments_and_history",
-    "methods_that_differ_by_version_answer_or_refuse",
+    "a_checkpoint_takes_a_pool_back",
+    "a_thousand_pools_leave_nothing_reserved",
+    "a_pool_may_be_the_last_resort",
+    "a_fraction_of_zero_serves_nothing_and_none_lifts_the_limit",
+    "caching_can_be_turned_off_and_on",
+    "so_can_a_variable",
+    "a_freed_block_goes_to_another_stream_only_behind_all_work",
+    "a_shared_block_keeps_its_bytes_when_its_owner_lets_go",
+    "a_small_block_is_shared_from_the_middle_of_its_page",
+    "a_handle_that_is_forged_or_orphaned_is_refused",
+    "a_tracker_hears_of_pages_and_they_stop_moving",
+    "nccl_registers_whole_segments_that_any_pytorch_can_open",
+    "the_history_shows_pages_where_the_snapshot_does",
+    "a_snapshot_counts_the_headroom_of_growing_blocks_as_free",
+    "pinned_blocks_are_not_rounded_and_wait_for_their_copies",
+    "without_pinning_pytorchs_own_allocator_pins",
     "a_child_that_starts_cuda_itself_frees_its_blocks",
     "a_child_forked_after_the_start_touches_no_lock",
 ]
@@ -34,7 +49,8 @@ UNBUILT = pytest.param(None, marks=pytest.mark.skip(reason="needs scripts/torch_
     ids=lambda archive: archive and archive.name.removesuffix(".tar.gz"),
 )
 def folder(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("c10")
+    folder = tmp_path_factory.mktemp("c10") / request.param.name.removesuffix(".tar.gz")
+    folder.mkdir()
     with tarfile.open(request.param) as archive:
         for member in archive:
             (folder / member.name).write_bytes(archive.extractfile(member).read())
@@ -60,6 +76,21 @@ def run(request, python, folder):
 @pytest.mark.parametrize("case", CASES)
 def test_through_c10(run, case):
     assert run(case) == ""
+
+
+@pytest.mark.parametrize(
+    "case",
+    ["methods_that_differ_by_version_answer_or_refuse", "a_pool_may_keep_its_segments_whole"],
+)
+def test_from_2_10_on(run, folder, case):
+    if folder.name in ("2.8", "2.9"):
+        pytest.skip("needs PyTorch 2.10")
+    assert run(case) == ""
+
+
+@pytest.mark.parametrize("run", ["mock"], indirect=True)
+def test_a_stream_of_another_gpu_may_be_recorded(run):
+    assert run("a_stream_of_another_gpu_may_be_recorded") == ""
 
 
 @pytest.mark.parametrize("run", ["cuda"], indirect=True)

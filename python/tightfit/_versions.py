@@ -10,7 +10,7 @@ Release = tuple[int, int]
 OLDEST: Release = (2, 8)
 NEWEST: Release = (2, 16)
 # They are loaded by the time that the result is, so it needs no path to them.
-LIBRARIES = ("-lc10", "-lc10_cuda")
+LIBRARIES = ("-lc10", "-lc10_cuda", "-ltorch_cpu")
 
 
 def release(version: str) -> Release:

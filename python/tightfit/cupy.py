@@ -1,11 +1,18 @@
 """tightfit as CuPy's allocator of device and pinned memory."""
 
+import contextlib
 import gc
+import threading
+from collections.abc import Callable
 
 from . import _native
 from ._errors import Error, OutOfMemoryError
 
 __all__ = ["install"]
+
+# Those on which CuPy has allocated.
+_devices: list[int] = []
+_lock = threading.Lock()
 
 
 def install() -> None:
@@ -34,6 +41,8 @@ def install() -> None:
 
     def allocate(size: int) -> object:
         device = cuda.runtime.getDevice()
+        if device not in _devices:
+            _allow_peers(device, cuda.runtime.deviceCanAccessPeer)
         stream = cuda.get_current_stream(device)
         try:
             memory = _allocate(device, size, stream.ptr, stream)
@@ -46,6 +55,20 @@ def install() -> None:
 
     cuda.set_allocator(allocate)
     cuda.set_pinned_memory_allocator(allocate_pinned)
+
+
+def _allow_peers(device: int, can_access: Callable[[int, int], int]) -> None:
+    """CuPy enables peer access without a word to its allocator, and pages need a grant besides."""
+    with _lock:
+        if device in _devices:
+            return
+        for other in _devices:
+            for owner, reader in [(device, other), (other, device)]:
+                # A program that never reads across GPUs must not fail over this.
+                with contextlib.suppress(Error):
+                    if can_access(reader, owner):
+                        _native.allow_peer(owner, reader)
+        _devices.append(device)
 
 
 def _allocate(device: int, size: int, handle: int, stream: object) -> _native.Memory:

@@ -1,90 +1,12 @@
 // Drives the installed allocator as PyTorch does, through c10 alone. Each case has a process to
-// itself, and returns its exit status.
+// itself, and returns its exit status. The other files are included, since c10's headers take most
+// of the time to compile.
 
-#include <c10/cuda/CUDAAllocatorConfig.h>
-#include <c10/cuda/CUDACachingAllocator.h>
-#include <c10/cuda/CUDAGuard.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-#include <algorithm>
-#include <cstdio>
-
-// No header declares it. libtorch_cuda calls it as it loads.
-namespace c10::cuda::_internal {
-C10_CUDA_API void setHasPrimaryContext(bool (*)(DeviceIndex));
-}
+#include "pools.h"
+#include "sharing.h"
+#include "support.h"
 
 namespace {
-
-namespace caching = c10::cuda::CUDACachingAllocator;
-using c10::DataPtr;
-using c10::cuda::CUDAStream;
-using c10::cuda::CUDAStreamGuard;
-using caching::TraceEntry;
-
-constexpr size_t kMiB = 1 << 20;
-constexpr c10::cuda::MempoolId_t kPool{0, 7};
-
-#define EXPECT(condition) TORCH_CHECK(condition, "line ", __LINE__, ": expected ", #condition)
-
-#define CASE(name)                                                        \
-  void name##_body();                                                     \
-  extern "C" __attribute__((visibility("default"))) int name() {          \
-    return status_of(name##_body);                                        \
-  }                                                                       \
-  void name##_body()
-
-int status_of(const std::function<void()>& body) {
-  try {
-    body();
-    return 0;
-  } catch (const c10::Error& error) {
-    std::fprintf(stderr, "%s\n", error.what_without_backtrace());
-    return 1;
-  }
-}
-
-template <typename Error>
-bool throws(const char* words, const std::function<void()>& body) {
-  try {
-    body();
-    return false;
-  } catch (const Error& error) {
-    return std::strstr(error.what_without_backtrace(), words);
-  }
-}
-
-// A child that hangs is killed by its alarm.
-bool passes_in_child(const std::function<void()>& body) {
-  pid_t child = fork();
-  if (child == 0) {
-    alarm(60);
-    _exit(status_of(body));
-  }
-  int status = -1;
-  return waitpid(child, &status, 0) == child && status == 0;
-}
-
-void start() {
-  c10::cuda::_internal::setHasPrimaryContext([](c10::DeviceIndex) { return true; });
-  caching::init(c10::cuda::device_count_ensure_non_zero());
-}
-
-DataPtr allocate(size_t size) { return c10::GetAllocator(c10::kCUDA)->allocate(size); }
-int64_t allocated() { return caching::getDeviceStats(0).allocated_bytes[0].current; }
-int64_t reserved() { return caching::getDeviceStats(0).reserved_bytes[0].current; }
-
-void fill(const DataPtr& block, size_t size, int byte) {
-  C10_CUDA_CHECK(cudaMemsetAsync(block.get(), byte, size, c10::cuda::getCurrentCUDAStream()));
-}
-
-bool holds(const DataPtr& block, size_t size, char byte) {
-  std::string bytes(size, ~byte);
-  C10_CUDA_CHECK(cudaDeviceSynchronize());
-  C10_CUDA_CHECK(cudaMemcpy(bytes.data(), block.get(), size, cudaMemcpyDeviceToHost));
-  return bytes.find_first_not_of(byte) == std::string::npos;
-}
 
 // There is room for one block, so the second takes the memory that `side` writes late.
 void reuse_behind(CUDAStream side) {
@@ -99,15 +21,6 @@ void reuse_behind(CUDAStream side) {
   auto second = allocate(40 * kMiB);
   fill(second, 40 * kMiB, 2);
   EXPECT(holds(second, 40 * kMiB, 2));
-}
-
-void record_history() {
-  auto recorder = +[] { return std::make_shared<c10::GatheredContext>(); };
-#if TIGHTFIT_TORCH >= 211
-  caching::recordHistory(true, recorder, 100, caching::RecordContext::ALL, false, {});
-#else
-  caching::recordHistory(true, recorder, 100, caching::RecordContext::ALL, false);
-#endif
 }
 
 }  // namespace
@@ -139,50 +52,6 @@ CASE(so_does_an_external_stream) {
   reuse_behind(c10::cuda::getStreamFromExternal(external, 0));
 }
 
-CASE(a_private_pool_keeps_its_memory_until_it_is_released) {
-  start();
-  caching::createOrIncrefPool(0, kPool);
-  caching::beginAllocateToPool(0, kPool, [](cudaStream_t) { return true; });
-  auto inside = allocate(8 * kMiB);
-  caching::endAllocateToPool(0, kPool);
-  EXPECT(caching::getPoolUseCount(0, kPool) == 2);
-  caching::releasePool(0, kPool);
-  auto segments = caching::snapshot(kPool).segments;
-  EXPECT(segments.size() == 1 && segments[0].allocated_size == 8 * kMiB);
-
-  void* address = inside.get();
-  inside.clear();
-  caching::emptyCache();
-  EXPECT(reserved() >= int64_t(8 * kMiB) && allocate(8 * kMiB).get() != address);
-  caching::releasePool(0, kPool);
-  caching::emptyCache();
-  EXPECT(reserved() == 0);
-}
-
-CASE(a_graph_replays_into_its_pool) {
-  start();
-  auto stream = c10::cuda::getStreamFromPool();
-  CUDAStreamGuard guard(stream);
-  cudaGraph_t graph;
-  cudaGraphExec_t runnable;
-  caching::beginAllocateToPool(0, kPool, [=](cudaStream_t asked) { return asked == stream; });
-  C10_CUDA_CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
-  fill(allocate(4 * kMiB), 4 * kMiB, 1);
-  auto output = allocate(kMiB);
-  fill(output, kMiB, 2);
-#if TIGHTFIT_TORCH >= 216
-  EXPECT(caching::get()->isCaptureContext(0));
-#endif
-  C10_CUDA_CHECK(cudaStreamEndCapture(stream, &graph));
-  caching::endAllocateToPool(0, kPool);
-  C10_CUDA_CHECK(cudaGraphInstantiate(&runnable, graph, 0));
-  caching::emptyCache();
-  auto bystander = allocate(4 * kMiB);
-  fill(bystander, 4 * kMiB, 3);
-  C10_CUDA_CHECK(cudaGraphLaunch(runnable, stream));
-  EXPECT(holds(output, kMiB, 2) && holds(bystander, 4 * kMiB, 3));
-}
-
 CASE(statistics_follow_blocks_and_empty_cache) {
   start();
   auto small = allocate(100), large = allocate(32 * kMiB);
@@ -196,6 +65,44 @@ CASE(statistics_follow_blocks_and_empty_cache) {
   stats = caching::getDeviceStats(0);
   EXPECT(stats.allocated_bytes[0].peak == 512 && stats.reserved_bytes[0].peak == 2 * kMiB);
   EXPECT(stats.allocation[0].freed == 0 && caching::getMemoryFraction(0) == 1);
+  EXPECT(stats.segment[0].current == 1 && stats.num_device_alloc == 0);
+  allocate(2 * kMiB);
+  caching::emptyCache();
+  stats = caching::getDeviceStats(0);
+  EXPECT(stats.segment[0].peak == 2 && stats.num_device_alloc == 1 && stats.num_device_free == 1);
+  EXPECT(stats.allocation[1].current == 1 && stats.allocated_bytes[2].freed == 2 * kMiB);
+}
+
+CASE(a_fraction_of_zero_serves_nothing_and_none_lifts_the_limit) {
+  start();
+  caching::setMemoryFraction(0, 0);
+  EXPECT(throws<c10::OutOfMemoryError>("Tried to allocate 1 bytes.", [] { allocate(1); }));
+  EXPECT(throws<c10::Error>("1.5", [] { caching::setMemoryFraction(1.5, 0); }));
+  caching::setMemoryFraction(1, 0);
+  EXPECT(allocate(64 * kMiB).get());
+  EXPECT(throws<c10::OutOfMemoryError>("can never fit", [] { allocate(65 * kMiB); }));
+}
+
+CASE(caching_can_be_turned_off_and_on) {
+  start();
+  auto cached = allocate(100);
+  caching::enable(false);
+  auto uncached = allocate(100 * kMiB);
+  caching::recordStream(uncached, c10::cuda::getStreamFromPool());
+  EXPECT(!caching::isEnabled() && uncached.get() && allocated() == 512);
+  cached.clear();
+  caching::enable(true);
+  void* address = uncached.get();
+  uncached.clear();
+  EXPECT(allocate(100).get() && caching::getDeviceStats(0).allocation[0].allocated == 2);
+  EXPECT(throws<c10::Error>("invalid device pointer", [&] { caching::raw_delete(address); }));
+}
+
+CASE(so_can_a_variable) {
+  setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1", 1);
+  start();
+  for (int i = 0; i < 2; ++i) caching::raw_delete(caching::raw_alloc(100 * kMiB));
+  EXPECT(allocate(100).get() && caching::getDeviceStats(0).reserved_bytes[0].peak == 0);
 }
 
 CASE(running_out_throws_pytorchs_error_and_is_survived) {
@@ -213,7 +120,7 @@ CASE(a_snapshot_has_segments_and_history) {
   start();
   record_history();
   auto kept = allocate(1000);
-  allocate(3 * kMiB);
+  allocate(3000);
   auto snapshot = caching::snapshot();
   size_t total = 0, requested = 0;
   for (const auto& segment : snapshot.segments) {
@@ -225,30 +132,22 @@ CASE(a_snapshot_has_segments_and_history) {
   EXPECT(int64_t(total) == reserved() && requested == 1000);
   std::vector<TraceEntry::Action> actions;
   for (const auto& entry : snapshot.device_traces.at(0)) actions.push_back(entry.action_);
-  std::vector expected{TraceEntry::ALLOC, TraceEntry::ALLOC, TraceEntry::FREE_REQUESTED,
-                       TraceEntry::FREE_COMPLETED, TraceEntry::SNAPSHOT};
-  EXPECT(actions == expected && snapshot.device_traces[0][0].addr_ == uintptr_t(kept.get()));
+  std::vector expected{TraceEntry::SEGMENT_MAP,    TraceEntry::ALLOC,          TraceEntry::ALLOC,
+                       TraceEntry::FREE_REQUESTED, TraceEntry::FREE_COMPLETED, TraceEntry::SNAPSHOT};
+  EXPECT(actions == expected && snapshot.device_traces[0][1].addr_ == uintptr_t(kept.get()));
 }
 
+#if TIGHTFIT_TORCH >= 210
 CASE(methods_that_differ_by_version_answer_or_refuse) {
   start();
   record_history();
   auto& allocator = *caching::get();
   auto refuses = [](auto body) { return throws<c10::NotImplementedError>("tightfit does not", body); };
   auto block = allocate(100);
-#if TIGHTFIT_TORCH >= 211
-  EXPECT(refuses([&] { allocator.setUseOnOOM(0, kPool, true); }));
-  EXPECT(refuses([&] { allocator.createOrIncrefPool(0, kPool, {&allocator, [](auto*) {}}); }));
-#else
-  EXPECT(refuses([&] { allocator.setUseOnOOM(0, kPool); }));
-  EXPECT(refuses([&] { allocator.createOrIncrefPool(0, kPool, &allocator); }));
-#endif
-#if TIGHTFIT_TORCH >= 210
-  EXPECT(refuses([&] { allocator.setNoSplit(0, kPool); }));
+  EXPECT(refuses([&] { allocator.getExpandableSegmentSizes(0); }));
   allocator.setUserMetadata("step 1");
   allocate(1);
-  EXPECT(allocator.snapshot().device_traces[0].at(1).user_metadata_ == "step 1");
-#endif
+  EXPECT(allocator.snapshot().device_traces[0].at(2).user_metadata_ == "step 1");
 #if TIGHTFIT_TORCH >= 212
   allocator.attachOomRejectionObserver([](auto...) {});
   EXPECT(allocator.getContextForPointer(block.get()) && !allocator.getContextForPointer(&block));
@@ -267,6 +166,7 @@ CASE(methods_that_differ_by_version_answer_or_refuse) {
   EXPECT(refuses([&] { allocator.restoreExpandableSegment(0, {}, kPool, false, 0, 0, 0, {}, {}); }));
 #endif
 }
+#endif
 
 CASE(a_child_that_starts_cuda_itself_frees_its_blocks) {
   EXPECT(passes_in_child([] {

@@ -21,6 +21,11 @@ def fill(stream, address, size, byte):
     return agrees(_native.fill_on_mock, 0, stream, address, size, byte)
 
 
+@ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t)
+def read(to, address, size):
+    return agrees(lambda: ctypes.memmove(to, _native.read_on_mock(0, address, size), size))
+
+
 @ctypes.CFUNCTYPE(ctypes.c_bool)
 def finish():
     return agrees(_native.finish_on_mock)
@@ -37,9 +42,10 @@ def agrees(function, *arguments):
 
 if _native.uses_mock():
     stand_in = load("stand_in")
-    for hook, function in {"fill_on_mock": fill, "finish_on_mock": finish}.items():
-        ctypes.c_void_p.in_dll(stand_in, hook).value = ctypes.cast(function, ctypes.c_void_p).value
-for library in ["cudart", "libc10", "libc10_cuda"]:
+    for hook, function in {"fill": fill, "read": read, "finish": finish}.items():
+        slot = ctypes.c_void_p.in_dll(stand_in, f"{hook}_on_mock")
+        slot.value = ctypes.cast(function, ctypes.c_void_p).value
+for library in ["cudart", "libc10", "libc10_cuda", "libtorch_cpu"]:
     load(library)
 ctypes.CDLL(_native.__file__, ctypes.RTLD_GLOBAL)
 assert ctypes.CDLL(folder / "allocator.so").tightfit_torch_install() == 0

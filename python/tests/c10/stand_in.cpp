@@ -5,18 +5,13 @@
 
 #include <cstdint>
 #include <cstring>
-#include <vector>
 
 namespace {
 
-struct Fill {
-  uintptr_t start;
-  size_t size;
-  int byte;
-};
-
-std::vector<Fill> fills;
 uintptr_t streams = 0x1000;
+// PyTorch's own allocator gets addresses with no memory behind them.
+uintptr_t addresses = uintptr_t(1) << 40;
+thread_local int current = 0;
 
 template <typename Value>
 cudaError_t answer(Value* place, Value value) {
@@ -30,11 +25,12 @@ extern "C" {
 
 // The driver sets them. Each returns whether the mock agreed.
 bool (*fill_on_mock)(cudaStream_t, void*, size_t, int);
+bool (*read_on_mock)(void*, const void*, size_t);
 bool (*finish_on_mock)();
 
-cudaError_t cudaGetDeviceCount(int* count) { return answer(count, 1); }
-cudaError_t cudaGetDevice(int* device) { return answer(device, 0); }
-cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+cudaError_t cudaGetDeviceCount(int* count) { return answer(count, 2); }
+cudaError_t cudaGetDevice(int* device) { return answer(device, current); }
+cudaError_t cudaSetDevice(int device) { return answer(&current, device); }
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 cudaError_t cudaDriverGetVersion(int* version) { return answer(version, CUDART_VERSION); }
 
@@ -61,19 +57,26 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t, cudaHostFn_t, void*) { return cudaS
 cudaError_t cudaDeviceSynchronize() { return finish_on_mock() ? cudaSuccess : cudaErrorUnknown; }
 
 cudaError_t cudaMemsetAsync(void* start, int byte, size_t size, cudaStream_t stream) {
-  fills.push_back({uintptr_t(start), size, byte});
   return fill_on_mock(stream, start, size, byte) ? cudaSuccess : cudaErrorUnknown;
 }
 
-// To the host, from within the latest fill that reached these bytes.
+// To the host.
 cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind) {
-  auto start = uintptr_t(from);
-  for (auto fill = fills.rbegin(); fill != fills.rend(); ++fill) {
-    if (fill->start >= start + size || fill->start + fill->size <= start) continue;
-    if (fill->start > start || fill->start + fill->size < start + size) break;
-    std::memset(to, fill->byte, size);
-    return cudaSuccess;
-  }
-  return cudaErrorInvalidValue;
+  return read_on_mock(to, from, size) ? cudaSuccess : cudaErrorUnknown;
 }
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
+  *properties = {};
+  return answer(&properties->totalGlobalMem, size_t(80) << 30);
+}
+
+cudaError_t cudaMalloc(void** start, size_t size) {
+  addresses += size;
+  return answer(start, reinterpret_cast<void*>(addresses - size));
+}
+
+cudaError_t cudaFree(void*) { return cudaSuccess; }
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
+cudaError_t cudaDeviceEnablePeerAccess(int, unsigned) { return cudaSuccess; }
+cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void*) { return answer(handle, {}); }
 }

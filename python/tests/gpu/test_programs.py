@@ -23,6 +23,32 @@ def test_ddp_trains_under_torchrun(python, tmp_path, backend, ranks):
         assert result["weights"] == results[0]["weights"]
 
 
+@pytest.mark.parametrize("hook", ["0", "1"])
+def test_fsdp_trains_as_under_pytorch_also_with_nccls_registration(python, hook):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    variables = {"NCCL_SOCKET_IFNAME": "lo", "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK": hook}
+    theirs = python(*torchrun, PROGRAMS / "fsdp.py", **variables)
+    ours = python(*torchrun, "-m", "tightfit", PROGRAMS / "fsdp.py", **variables)
+    assert ours.returncode == 0 and "tightfit: " not in ours.stderr, ours.stderr
+    assert ours.stdout == theirs.stdout and ours.stdout.count("0x") == 8
+
+
+@pytest.mark.gpu("torch", "triton", "transformers")
+@pytest.mark.parametrize("job", ["train", "generate"])
+def test_reduce_overhead_gives_the_same_bits_and_reserves_no_more(python, job):
+    program, variables = [PROGRAMS / "compiled.py", job], {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+    theirs, ours = python(*program, **variables), python("-m", "tightfit", *program, **variables)
+    assert (theirs.returncode, ours.returncode) == (0, 0), theirs.stderr + ours.stderr
+    (*expected, most), (*results, reserved) = theirs.stdout.splitlines(), ours.stdout.splitlines()
+    assert results == expected and int(reserved) <= int(most)
+
+
+@pytest.mark.parametrize("settings", ["", "virtual_memory=off"])
+def test_a_worker_keeps_a_tensor_that_its_sender_has_dropped(python, settings):
+    done = python("-m", "tightfit", PROGRAMS / "sharing.py", TIGHTFIT=settings)
+    assert (done.returncode, done.stdout) == (0, "True tightfit\n"), done.stderr
+
+
 @pytest.mark.gpu("torch", "triton")
 def test_a_triton_kernel_that_overruns_by_one_element_is_reported_with_the_line(python, tmp_path):
     program, trace = PROGRAMS / "overrun.py", tmp_path / "run.csv"

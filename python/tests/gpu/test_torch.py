@@ -202,27 +202,14 @@ def test_a_pool_records_for_one_user_at_a_time():
 
 
 @pytest.mark.gpu("torch", "triton", TORCHINDUCTOR_COMPILE_THREADS="1")
-def test_compile_works_and_its_cuda_graphs_are_refused_by_name():
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune"])
+def test_compile_works(mode):
     torch = installed()
-    x = torch.randn(4096, device="cuda", requires_grad=True)
-    torch.compile(lambda x: x.sin().sum())(x).backward()
-    torch.testing.assert_close(x.grad, x.cos())
-    with pytest.raises(RuntimeError, match="tightfit does not support.*reduce-overhead"):
-        graphed = torch.compile(lambda x: x.cos(), mode="reduce-overhead")
-        for _ in range(3):
-            graphed(x.detach())
-
-
-def test_other_features_are_refused_by_name():
-    torch = installed()
-    for words, use in {
-        "CUDA IPC": lambda: raw(torch, 8).untyped_storage()._share_cuda_(),
-        "use_on_oom": lambda: torch.cuda.MemPool(use_on_oom=True),
-        "no_split": lambda: torch.cuda.MemPool(no_split=True),
-        "caching_allocator_enable": lambda: torch.cuda.memory.caching_allocator_enable(False),
-    }.items():
-        with pytest.raises(NotImplementedError, match=f"tightfit does not support.*{words}"):
-            use()
+    compiled = torch.compile(lambda x: x.sin().sum(), mode=mode)
+    for _ in range(4):
+        x = torch.randn(4096, device="cuda", requires_grad=True)
+        compiled(x).backward()
+        torch.testing.assert_close(x.grad, x.cos())
 
 
 def test_a_snapshot_has_the_layout_the_history_and_the_lines(tmp_path):
@@ -236,7 +223,8 @@ def test_a_snapshot_has_the_layout_the_history_and_the_lines(tmp_path):
     (live,) = [block for block in blocks if block["state"] == "active_allocated"]
     assert (live["address"], live["requested_size"]) == (kept.data_ptr(), 1000)
     assert live["frames"][0]["name"] == "raw"
-    events = [event for event in snapshot["device_traces"][0] if event["addr"] == freed]
+    first, *events = [event for event in snapshot["device_traces"][0] if event["addr"] == freed]
+    assert first["action"] == "segment_map"
     assert [event["action"] for event in events] == ["alloc", "free_requested", "free_completed"]
     assert events[0]["size"] == 8 * MIB and events[0]["time_us"] <= events[2]["time_us"]
     assert "total_allocated" in torch.cuda._memory_viz.segsum(snapshot)

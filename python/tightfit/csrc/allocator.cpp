@@ -1,28 +1,38 @@
-// PyTorch's CUDA allocator, served by tightfit. It translates calls and keeps PyTorch's figures;
-// where memory goes is decided behind the C ABI. `tightfit.torch.install` builds and loads it.
+// PyTorch's CUDA allocator, served by tightfit. It only translates: where memory goes, and when it may
+// be reused, is decided behind the C functions. `tightfit.torch.install` builds and loads it.
 
-#include <c10/core/Event.h>
 #include <pthread.h>
 
-#include <cstdio>
-
 #include "backend.h"
-#include "segments.h"
+#include "blocks.h"
+#include "ipc.h"
+#include "pinned.h"
 
 namespace tightfit {
 namespace {
 
-void release(void* address) noexcept;
+void release(void* block) noexcept;
 
-constexpr const char* kIpc = "CUDA IPC (sending CUDA tensors to another process)";
-constexpr const char* kCheckpoints =
-    "pool checkpoints, which torch.compile's CUDA graphs (mode=\"reduce-overhead\" and "
-    "\"max-autotune\") need";
+struct Checkpoint final : caching::AllocatorState {
+  Checkpoint(DeviceIndex device, const Pool& of)
+      : pool(of.id),
+        taken(get<tightfit_checkpoint*>(tightfit_checkpoint_take, device, of.open.get()),
+              tightfit_checkpoint_destroy) {
+    tightfit_checkpoint_visit(taken.get(), append<void*>, &blocks);
+  }
 
-tightfit_stats pool_stats(DeviceIndex device) {
-  tightfit_stats stats;
-  call(tightfit_get_stats, device, &stats);
-  return stats;
+  MempoolId_t pool;
+  std::shared_ptr<tightfit_checkpoint> taken;
+  std::vector<void*> blocks;
+};
+
+// NCCL registers a tensor only if it lies within one segment.
+bool nccl_registers_all_tensors() {
+  for (const char* name : {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
+                           "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"}) {
+    if (const char* value = std::getenv(name)) return *value && std::strchr("1yYtT", *value);
+  }
+  return false;
 }
 
 class Allocator final : public Interface {
@@ -33,19 +43,22 @@ class Allocator final : public Interface {
   void init(int device_count) override {
     if (device_count_.exchange(device_count) > 0) return;
     Backend::announce();
-    fractions_.fill(configured_fraction());
+    // It is too late if CuPy or `prefetch` has used a GPU. Pages then stop moving instead.
+    if (nccl_registers_all_tensors()) tightfit_configure("virtual_memory=off");
+    if (native_) native_->init(device_count);
+    for (int i = 0; i < device_count; ++i) blocks_.devices[i].fraction = configured_fraction();
   }
 
   // Allocation.
 
   c10::DataPtr allocate(size_t size) override {
     auto stream = c10::cuda::getCurrentCUDAStream();
-    void* address = allocate_on(stream, size);
-    return {address, address, release, stream.device()};
+    void* block = blocks_.allocate(stream, size);
+    return {block, block, release, stream.device()};
   }
 
   void* raw_alloc(size_t size) override {
-    return allocate_on(c10::cuda::getCurrentCUDAStream(), size);
+    return blocks_.allocate(c10::cuda::getCurrentCUDAStream(), size);
   }
 
   void* raw_alloc_with_stream(size_t size, cudaStream_t handle) override {
@@ -53,186 +66,173 @@ class Allocator final : public Interface {
     if (stream.stream() != handle) {
       stream = c10::cuda::getStreamFromExternal(handle, stream.device_index());
     }
-    return allocate_on(stream, size);
+    return blocks_.allocate(stream, size);
   }
 
   c10::DeleterFnPtr raw_deleter() const override { return release; }
-
-  void raw_delete(void* address) override {
-    if (!address) return;
-    auto block = ledger_.remove(address);
-    TORCH_CHECK(block, "tightfit: ", address, " is not a live allocation of PyTorch's");
-    auto home = block->home.cuda;
-    auto device = home.device_index();
-    if (history_.is_enabled()) {
-      auto context = history_.gather(RecordContext::ALL);
-      for (auto action : {TraceEntry::FREE_REQUESTED, TraceEntry::FREE_COMPLETED}) {
-        history_.record(action, device, uintptr_t(address), block->requested, home, block->pool,
-                        context ? context : block->context);
-      }
-    }
-    // A graph's output is used where the graph is replayed, and not on the stream that captured it.
-    if (block->pool != kNoPool && !ledger_.is_routing(device)) {
-      block->users.push_back(ledger_.open(c10::cuda::getCurrentCUDAStream(device)));
-    }
-    for (const auto& user : block->users) {
-      if (user.cuda.device_index() == device) {
-        call(tightfit_mark_use, user.open.get(), uint64_t(address));
-      } else {
-        // A pool knows only the streams of its own device.
-        c10::Event used(c10::kCUDA);
-        used.record(user.cuda);
-        used.block(home);
-      }
-    }
-    call(tightfit_free, device, uint64_t(address));
-    profile(address, -int64_t(block->size()), device);
-  }
+  void raw_delete(void* block) override { blocks_.free(block); }
 
   void recordStream(const c10::DataPtr& pointer, CUDAStream stream) override {
     if (pointer.get() && pointer.get_deleter() == release) {
-      ledger_.add_user(pointer.get(), ledger_.open(stream));
+      blocks_.record_stream(pointer.get(), pointer.device(), stream);
     }
   }
 
   void* getBaseAllocation(void* address, size_t* size) override {
-    auto block = ledger_.find(address);
-    TORCH_CHECK(block, "tightfit: ", address, " is not a live allocation of PyTorch's");
-    if (size) *size = block->size();
-    return address;
+    auto block = find_block(address);
+    if (!block) return blocks_.native_owner(address).getBaseAllocation(address, size);
+    if (size) *size = block->region ? block->region_size : block->size;
+    return block->region ? block->region : address;
   }
+
+  bool isEnabled() const override { return blocks_.is_caching; }
+  void enable(bool value) override { blocks_.is_caching = value; }
 
   // The pool as a whole.
 
+  // A MemPool asks this with its id as it ends.
   void emptyCache(MempoolId_t pool) override {
-    // A private pool asks this as it ends. Its memory rejoins the rest by itself.
-    if (pool != kNoPool) return;
+    if (native_) native_->emptyCache(pool);
     for (DeviceIndex device = 0; device < device_count_; ++device) {
-      if (pool_stats(device).reserved == 0) continue;
-      // cudaFree waits for the device, and programs that omit a record_stream get by on that.
-      if (!ledger_.is_routing(device)) {
-        c10::cuda::CUDAGuard guard(device);
-        C10_CUDA_CHECK(cudaDeviceSynchronize());
-      }
-      call(tightfit_trim, device);
+      // A trim waits for the device, which would spoil a capture.
+      if (!pools(device).is_routing()) check(tightfit_trim(device, nullptr));
     }
   }
 
   // cuDNN takes this as the largest workspace worth trying.
   void cacheInfo(DeviceIndex device, size_t* largest) override {
     auto stats = pool_stats(device);
-    uint64_t most = stats.reserved + getMemoryInfo(device).first;
-    if (stats.limit > 0) most = std::min(most, stats.limit);
+    uint64_t most = stats.reserved + free_memory(device);
+    if (blocks_.devices[device].has_started) most = std::min(most, stats.limit);
     *largest = std::max<uint64_t>(*largest, most - std::min(most, stats.in_use + stats.pending));
   }
 
-  double getMemoryFraction(DeviceIndex device) override { return fractions_.at(device); }
+  double getMemoryFraction(DeviceIndex device) override { return blocks_.devices[device].fraction; }
 
   void setMemoryFraction(double fraction, DeviceIndex device) override {
-    call(tightfit_set_fraction, device, fraction);
-    fractions_.at(device) = fraction;
-  }
-
-  bool isEnabled() const override { return true; }
-
-  void enable(bool value) override {
-    if (!value) refuse("caching_allocator_enable(False); TIGHTFIT=allocator=cuda-malloc is like it");
+    check(tightfit_framework_set_fraction(device, fraction));
+    blocks_.devices[device].fraction = fraction;
+    if (native_) native_->setMemoryFraction(fraction, device);
   }
 
   // Private pools.
 
   void createOrIncrefPool(DeviceIndex device, MempoolId_t id,
                           std::shared_ptr<CUDAAllocator> source) override {
-    if (source) refuse("a MemPool with an allocator of its own");
-    ledger_.retain_pool(device, id);
+    if (source) need_native("a MemPool with an allocator of its own");
+    prepare_for_pool(device);
+    pools(device).retain(device, id);
+    if (source) pools(device).set(id, &Pool::is_native, true);
+    if (native_) create_pool_in(*native_, device, id, std::move(source));
   }
 
   void beginAllocateToPool(DeviceIndex device, MempoolId_t id,
                            std::function<bool(cudaStream_t)> filter) override {
-    ledger_.begin_route(device, id, std::move(filter));
+    prepare_for_pool(device);
+    pools(device).begin_route(device, id, filter);
+    if (native_) native_->beginAllocateToPool(device, id, std::move(filter));
   }
 
   void endAllocateToPool(DeviceIndex device, MempoolId_t id) override {
-    ledger_.end_route(device, id);
+    pools(device).end_route(id);
+    if (native_) native_->endAllocateToPool(device, id);
+    check(tightfit_framework_after_capture());
   }
 
+  void markCaptureBegin(DeviceIndex device) override { mark_capture_in(native_, device, true); }
+  void markCaptureEnd(DeviceIndex device) override { mark_capture_in(native_, device, false); }
+
   void releasePool(DeviceIndex device, MempoolId_t id) override {
-    if (!is_forked_) ledger_.release_pool(device, id);
+    if (is_forked_ || pools(device).find(id).users == 0) return;
+    pools(device).release(id);
+    if (native_) native_->releasePool(device, id);
   }
 
   int getPoolUseCount(DeviceIndex device, MempoolId_t id) override {
-    return ledger_.pool_users(device, id);
+    return pools(device).find(id).users;
   }
 
-  void setUseOnOOM(DeviceIndex, MempoolId_t, bool use_on_oom) override {
-    if (use_on_oom) refuse("MemPool(use_on_oom=True)");
+  void setUseOnOOM(DeviceIndex device, MempoolId_t id, bool use_on_oom) override {
+    pools(device).set(id, &Pool::is_last_resort, use_on_oom);
+    if (native_) use_on_oom_in(*native_, device, id, use_on_oom);
   }
 
-  void setNoSplit(DeviceIndex, MempoolId_t) override { refuse("MemPool(no_split=True)"); }
-
-  bool checkPoolLiveAllocations(DeviceIndex, MempoolId_t,
-                                const std::unordered_set<void*>&) override {
-    refuse(kCheckpoints);
+  void setNoSplit(DeviceIndex device, MempoolId_t id) override {
+    no_split_in(need_native("MemPool(no_split=True)"), device, id);
+    pools(device).set(id, &Pool::is_native, true);
   }
 
-  std::shared_ptr<caching::AllocatorState> getCheckpointState(DeviceIndex, MempoolId_t) override {
-    refuse(kCheckpoints);
+  bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t id,
+                                const std::unordered_set<void*>& expected) override {
+    auto pool = live_pool(device, id);
+    if (pool.is_native) return native_->checkPoolLiveAllocations(device, id, expected);
+    auto live = Checkpoint(device, pool).blocks;
+    return std::unordered_set<void*>(live.begin(), live.end()) == expected;
   }
 
+  std::shared_ptr<caching::AllocatorState> getCheckpointState(DeviceIndex device,
+                                                              MempoolId_t id) override {
+    auto pool = live_pool(device, id);
+    if (pool.is_native) return native_->getCheckpointState(device, id);
+    return std::make_shared<Checkpoint>(device, pool);
+  }
+
+  // As under PyTorch, a block that is live both now and then is freed and made again.
   caching::CheckpointDelta setCheckpointPoolState(
-      DeviceIndex, std::shared_ptr<caching::AllocatorState>) override {
-    refuse(kCheckpoints);
+      DeviceIndex device, std::shared_ptr<caching::AllocatorState> state) override {
+    auto then = std::dynamic_pointer_cast<Checkpoint>(state);
+    if (!then) {
+      auto delta = need_native("this checkpoint").setCheckpointPoolState(device, state);
+      for (auto& block : delta.dataptrs_allocd) {
+        TORCH_INTERNAL_ASSERT(block.compare_exchange_deleter(block.get_deleter(), release));
+      }
+      return delta;
+    }
+    auto pool = live_pool(device, then->pool);
+    caching::CheckpointDelta delta{Checkpoint(device, pool).blocks, {}};
+    auto context = history_.gather(RecordContext::STATE);
+    for (void* block : delta.ptrs_freed) blocks_.free(block);
+    check(tightfit_checkpoint_restore(device, pool.open.get(), then->taken.get()));
+    for (void* block : then->blocks) {
+      delta.dataptrs_allocd.emplace_back(block, block, release, c10::Device(c10::kCUDA, device));
+      blocks_.announce_allocation(block, context);
+    }
+    return delta;
   }
 
   // Figures and history.
 
   caching::DeviceStats getDeviceStats(DeviceIndex device) override {
-    auto pool = pool_stats(device);
-    auto stats = ledger_.with_stats(device, [](const auto& own) { return own; });
-    stats.active = stats.allocation;
-    stats.active_bytes = stats.allocated_bytes;
-    stats.max_split_size = -1;
-    // The ledger holds the totals as they were at the last reset.
-    auto& [all, small, large] = stats.reserved_bytes;
-    all.current = pool.reserved;
-    all.peak = pool.peak_reserved;
-    all.allocated = pool.total_reserved - all.allocated;
-    all.freed = pool.total_reserved - pool.reserved - all.freed;
-    large = all;
-    return stats;
+    TORCH_CHECK(device >= 0 && device < device_count_, "Invalid device argument ", int(device),
+                ": did you call init?");
+    return blocks_.stats(device);
   }
 
   void resetAccumulatedStats(DeviceIndex device) override {
-    auto pool = pool_stats(device);
-    ledger_.with_stats(device, [&](auto& stats) {
-      for_each_own(stats, [](auto& stat) { stat.reset_accumulated(); });
-      stats.num_ooms = 0;
-      stats.reserved_bytes[0].allocated = pool.total_reserved;
-      stats.reserved_bytes[0].freed = pool.total_reserved - pool.reserved;
-    });
+    blocks_.devices[device].stats.reset_totals(device);
+    if (native_) native_->resetAccumulatedStats(device);
   }
 
   void resetPeakStats(DeviceIndex device) override {
-    call(tightfit_reset_peaks, device);
-    ledger_.with_stats(device, [](auto& stats) {
-      for_each_own(stats, [](auto& stat) { stat.reset_peak(); });
-    });
+    check(tightfit_reset_peaks(device));
+    if (native_) native_->resetPeakStats(device);
   }
 
   caching::SnapshotInfo snapshot(MempoolId_t pool, bool include_traces) override {
     caching::SnapshotInfo info{};
+    if (native_) info = snapshot_of(*native_, pool, include_traces);
     info.config_metadata.max_split_size = SIZE_MAX;
     // An entry for each power of two from 1 MiB. No size is rounded to a division of one.
     info.config_metadata.roundup_power2_divisions.assign(16, 0);
     for (DeviceIndex device = 0; device < device_count_; ++device) {
-      for (auto& segment : segments_of(ledger_, device)) {
+      for (auto& segment : segments_of(device, pools(device), history_)) {
         if (pool != kNoPool && pool != segment.owner_private_pool_id) continue;
         info.segments.push_back(std::move(segment));
       }
-      history_.record(TraceEntry::SNAPSHOT, device, 0, pool_stats(device).in_use, nullptr, pool, {});
+      history_.record_quietly({TraceEntry::SNAPSHOT, device, 0, pool_stats(device).in_use, {}, pool});
     }
     info.device_traces.resize(device_count_);
-    if (include_traces) history_.copy_to(info);
+    if (include_traces) history_.merge_into(info);
     return info;
   }
 
@@ -242,6 +242,7 @@ class Allocator final : public Interface {
                      RecordContext when, bool clear,
                      const std::vector<std::string>& skipped) override {
     history_.configure(enabled, recorder, capacity, when, clear, skipped);
+    if (native_) record_history_in(*native_, enabled, recorder, capacity, when, clear, skipped);
   }
 
   void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& pairs) override {
@@ -259,32 +260,40 @@ class Allocator final : public Interface {
   std::string getUserMetadata() override { return History::user_metadata; }
 
   void annotateMemory(const void* address, const std::string& text) override {
-    auto block = ledger_.find(const_cast<void*>(address));
-    TORCH_CHECK(block, "tightfit: ", address, " is not a live allocation of PyTorch's");
+    auto block = find_block(address);
+    if (!block) return annotate_in(blocks_.native_owner(address), address, text);
     if (!kAnnotate) return;
-    auto home = block->home.cuda;
-    history_.record(*kAnnotate, home.device_index(), uintptr_t(address), block->requested, home,
-                    block->pool, history_.gather(RecordContext::ALLOC), text);
+    auto context = history_.gather(RecordContext::ALLOC);
+    history_.record(blocks_.event_of(*kAnnotate, address, *block, context), text);
   }
 
-  Context getContextForPointer(const void* address) override {
-    auto block = ledger_.find(const_cast<void*>(address));
-    return block ? block->context : nullptr;
-  }
+  Context getContextForPointer(const void* block) override { return history_.context_of(block); }
 
   void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override {
-    std::lock_guard lock(observers_mutex_);
-    observers_.push_back(std::move(observer));
+    blocks_.observe_failures(std::move(observer));
   }
 
-  void attachAllocatorTraceTracker(caching::AllocatorTraceTracker) override {
-    refuse("allocator trace trackers, which NCCL's registration of tensors needs");
+  // A tracker registers memory by its address, so from now on no page moves.
+  void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override {
+    history_.add_tracker(tracker);
+    if (native_) native_->attachAllocatorTraceTracker(std::move(tracker));
+    for (DeviceIndex device = 0; device < device_count_; ++device) {
+      if (blocks_.devices[device].has_started) check(tightfit_framework_stop_moves(device));
+    }
   }
 
   // Other devices and processes.
 
+  // The runtime's call covers plain regions and uncached blocks, and tightfit's covers pages.
   void enablePeerAccess(DeviceIndex reader, DeviceIndex owner) override {
-    call(tightfit_allow_peer, owner, reader);
+    c10::cuda::CUDAGuard guard(reader);
+    auto error = cudaDeviceEnablePeerAccess(owner, 0);
+    if (error == cudaErrorPeerAccessAlreadyEnabled) {
+      cudaGetLastError();
+    } else {
+      C10_CUDA_CHECK(error);
+    }
+    check(tightfit_allow_peer(owner, reader));
   }
 
   // Without peer access, only the call for peers can copy mapped memory between devices.
@@ -300,89 +309,67 @@ class Allocator final : public Interface {
     C10_CUDA_CHECK(cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, stream));
   }
 
-  caching::ShareableHandle shareIpcHandle(void*) override { refuse(kIpc); }
-  std::shared_ptr<void> getIpcDevPtr(std::string) override { refuse(kIpc); }
+  caching::ShareableHandle shareIpcHandle(void* address) override {
+    auto block = find_block(address);
+    return block ? ipc::share(address, *block) : blocks_.native_owner(address).shareIpcHandle(address);
+  }
+
+  std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+    auto block = ipc::open(handle);
+    return block ? block : need_native("a tensor from PyTorch's own allocator").getIpcDevPtr(handle);
+  }
 
   // A child that inherits blocks cannot use CUDA, and must touch no lock: the thread that held it is
   // not there. One that inherits none may start CUDA, and is then like any other process.
-  void enter_child() { is_forked_ = ledger_.was_used(); }
+  void enter_child() { is_forked_ = blocks_.streams.was_used(); }
   bool is_forked() const { return is_forked_; }
 
+  Streams& streams() { return blocks_.streams; }
+
  private:
-  template <typename Visit>
-  static void for_each_own(caching::DeviceStats& stats, Visit visit) {
-    for (auto* array : {&stats.allocation, &stats.allocated_bytes, &stats.requested_bytes}) {
-      std::for_each(array->begin(), array->end(), visit);
-    }
+  Pools& pools(DeviceIndex device) { return blocks_.devices[device].pools; }
+
+  Pool live_pool(DeviceIndex device, MempoolId_t id) {
+    auto pool = pools(device).find(id);
+    TORCH_CHECK(pool.users > 0, "tightfit: could not find a pool of id ", id.first, ", ", id.second);
+    return pool;
   }
 
-  void* allocate_on(CUDAStream stream, size_t size) {
-    if (size == 0) return nullptr;
-    auto device = stream.device_index();
-    std::call_once(limited_.at(device), [&] {
-      if (fractions_[device] < 1) setMemoryFraction(fractions_[device], device);
-    });
-    auto pool = ledger_.route(stream);
-    Block block{size, ledger_.open(stream), pool.id, history_.gather(RecordContext::STATE), {}};
-    uint64_t start = 0;
-    tightfit_error error;
-    auto status = tightfit_allocate(block.home.open.get(), pool.open.get(), size, &start, &error);
-    if (status == TIGHTFIT_OUT_OF_MEMORY) out_of_memory(block, error.message);
-    TORCH_CHECK(status == TIGHTFIT_OK, "tightfit: ", error.message);
-
-    history_.record(TraceEntry::ALLOC, device, start, size, stream, pool.id, block.context);
-    auto address = reinterpret_cast<void*>(start);
-    auto rounded = block.size();
-    ledger_.add(address, std::move(block));
-    profile(address, rounded, device);
-    return address;
+  // tightfit must know the stream that may begin to capture, so that it does not wait for the device.
+  void prepare_for_pool(DeviceIndex device) {
+    blocks_.streams.with(c10::cuda::getCurrentCUDAStream(device), [](auto*) {});
   }
 
-  [[noreturn]] void out_of_memory(const Block& block, const char* why) {
-    auto stream = block.home.cuda;
-    auto device = stream.device_index();
-    auto pool = pool_stats(device);
-    size_t free = getMemoryInfo(device).first;
-    ledger_.with_stats(device, [](auto& stats) { stats.num_ooms += 1; });
-    history_.record(TraceEntry::OOM, device, free, block.requested, stream, block.pool,
-                    block.context);
-    c10::reportOutOfMemoryToProfiler(block.requested, pool.in_use, pool.reserved, stream.device());
-    auto observers = (std::lock_guard(observers_mutex_), observers_);
-    for (const auto& observer : observers) observer(device, block.requested, pool.limit, free);
-    // Libraries that retry with a smaller batch look for the first sentence.
-    C10_THROW_ERROR(OutOfMemoryError,
-                    c10::str("CUDA out of memory. tightfit on GPU ", int(device), ": ", why));
-  }
-
-  void profile(void* address, int64_t change, DeviceIndex device) {
-    if (!c10::memoryProfilingEnabled()) return;
-    auto stats = getDeviceStats(device);
-    c10::reportMemoryUsageToProfiler(address, change, stats.allocated_bytes[0].current,
-                                     stats.reserved_bytes[0].current, {c10::kCUDA, device});
+  CUDAAllocator& need_native(const char* feature) {
+    TORCH_CHECK_NOT_IMPLEMENTED(native_, "tightfit leaves ", feature, " to PyTorch's native ",
+                                "allocator. Remove backend:cudaMallocAsync from its settings");
+    return *native_;
   }
 
   Backend backend_;
-  Ledger ledger_;
-  History history_;
+  Blocks blocks_;
+  History& history_ = Blocks::history;
+  CUDAAllocator* const native_ = blocks_.native;
   bool is_forked_ = false;
   std::atomic<int> device_count_{0};
-  std::array<double, C10_COMPILE_TIME_MAX_GPUS> fractions_{};
-  std::array<std::once_flag, C10_COMPILE_TIME_MAX_GPUS> limited_;
-  std::mutex observers_mutex_;
-  std::vector<caching::OutOfMemoryObserver> observers_;
 };
 
 // Never destroyed, since static destructors may still free tensors.
 Allocator* instance = nullptr;
 
 // It runs in destructors. A block that cannot be freed is left alone, which is safe.
-void release(void* address) noexcept {
+void release(void* block) noexcept {
   try {
-    if (!instance->is_forked()) instance->raw_delete(address);
+    if (!instance->is_forked()) instance->raw_delete(block);
   } catch (const c10::Error& error) {
-    std::fprintf(stderr, "%s; the block at %p is not reused\n", error.what_without_backtrace(),
-                 address);
+    std::fprintf(stderr, "%s; the block at %p is not reused\n", error.what_without_backtrace(), block);
   }
+}
+
+// With the lowest priority that displaces PyTorch's own, which differs by version.
+template <typename Get, typename Set, typename Ours>
+void displace(Get get, Set set, Ours* ours) {
+  for (uint8_t priority = 0; get(c10::kCUDA) != ours; ++priority) set(c10::kCUDA, ours, priority);
 }
 
 }  // namespace
@@ -396,9 +383,8 @@ extern "C" __attribute__((visibility("default"))) int tightfit_torch_install() n
   instance = new Allocator;
   pthread_atfork(nullptr, nullptr, [] { instance->enter_child(); });
   caching::allocator.store(instance);
-  // The lowest priority that displaces PyTorch's own, which differs by version.
-  for (uint8_t priority = 0; c10::GetAllocator(c10::kCUDA) != instance; ++priority) {
-    c10::SetAllocator(c10::kCUDA, instance, priority);
-  }
+  displace(c10::GetAllocator, c10::SetAllocator, instance);
+  auto* pinned = new Pinned(at::getHostAllocator(c10::kCUDA), instance->streams());
+  displace(at::getHostAllocator, at::setHostAllocator, pinned);
   return 0;
 }
