@@ -77,23 +77,28 @@ impl Run {
     }
 }
 
-/// The runs by start offset.
-pub(crate) struct Contents(BTreeMap<u64, Run>);
+pub(crate) struct Contents {
+    /// By start offset. There are none until the first access, as most pages of a simulation get none.
+    runs: BTreeMap<u64, Run>,
+    size: u64,
+}
 
 impl Contents {
     pub fn new(size: u64) -> Self {
-        let run =
-            Run { end: size, data: Data::Pattern(FRESH), write: None, reads: Accesses::default() };
-        Self(BTreeMap::from([(0, run)]))
+        Self { runs: BTreeMap::new(), size }
     }
 
     fn cut(&mut self, at: u64) {
+        if self.runs.is_empty() {
+            let (data, reads) = (Data::Pattern(FRESH), Accesses::default());
+            self.runs.insert(0, Run { end: self.size, data, write: None, reads });
+        }
         if let Some((&start, run)) =
-            self.0.range_mut(..at).next_back().filter(|(_, run)| run.end > at)
+            self.runs.range_mut(..at).next_back().filter(|(_, run)| run.end > at)
         {
             let rest = Run { data: run.data.skip(at - start), ..run.clone() };
             run.end = at;
-            self.0.insert(at, rest);
+            self.runs.insert(at, rest);
         }
     }
 
@@ -106,7 +111,7 @@ impl Contents {
         self.cut(range.start);
         self.cut(range.end);
         let mut conflict = None;
-        for (&start, run) in self.0.range_mut(range) {
+        for (&start, run) in self.runs.range_mut(range) {
             conflict = conflict.or_else(|| run.conflict(start, by.1, false));
             run.reads.record(by.0);
             into.push((run.end - start, run.data.clone()));
@@ -123,13 +128,13 @@ impl Contents {
         self.cut(range.start);
         self.cut(range.end);
         let mut conflict = None;
-        while let Some((&start, run)) = self.0.range(range.clone()).next() {
+        while let Some((&start, run)) = self.runs.range(range.clone()).next() {
             conflict = conflict.or_else(|| run.conflict(start, by.1, true));
-            self.0.remove(&start);
+            self.runs.remove(&start);
         }
         let run =
             Run { end: range.end, data, write: Some(by.0.clone()), reads: Accesses::default() };
-        self.0.insert(range.start, run);
+        self.runs.insert(range.start, run);
         conflict
     }
 }

@@ -51,6 +51,10 @@ impl Backend {
         Err(Failure::Input("this tightfit was built without its `cuda` feature".into()))
     }
 
+    pub fn is_mock(&self) -> bool {
+        matches!(self, Self::Mock(_))
+    }
+
     pub fn name(&self) -> &'static str {
         match self {
             Self::Mock(_) => "mock",

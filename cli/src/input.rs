@@ -4,16 +4,20 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use crate::failure::Failure;
-use crate::progress;
-use crate::trace::{self, Limits, Trace, printable};
+use crate::trace::{self, Content, Limits, Trace, printable};
+use crate::{budget, progress};
 
 #[derive(clap::Args)]
 pub struct Input {
-    /// A log in RMM's CSV format or a PyTorch snapshot, plain or gzip; - for standard input
+    /// A PyTorch snapshot or profiler trace, a log in RMM's CSV format, a table of lifetimes or the
+    /// text of an error, plain or gzip; - for standard input
     file: PathBuf,
-    /// Which device to read, of a snapshot that holds several
+    /// Which device to read, of a file that holds several [default: the one that the job ran on]
     #[arg(long, value_name = "N")]
     gpu: Option<u32>,
+    /// Lift the limits on the file's size and on time
+    #[arg(long)]
+    no_limits: bool,
 }
 
 /// The same under every name of a file, hard links included.
@@ -46,23 +50,44 @@ impl Input {
         identity(own).is_some_and(|own| identity(other) == Some(own))
     }
 
-    /// Reads it, and prints its warnings.
-    pub fn load(&self) -> Result<Trace, Failure> {
-        let trace =
-            self.read().map_err(|why| Failure::Input(format!("{}: {why}", self.file.display())))?;
-        trace.warnings.iter().for_each(|warning| progress::note(&format!("warning: {warning}")));
-        Ok(trace)
+    /// Reads it, and prints its warnings. `is_timed` starts the clock of the command's time limit.
+    pub fn open(&self, is_timed: bool) -> Result<Content, Failure> {
+        let start_clock =
+            |is_due: bool| (is_due && is_timed && !self.no_limits).then(budget::start_clock);
+        // A pipe may take as long as the job that writes to it.
+        let is_file = !self.is_stdin() && self.file.is_file();
+        start_clock(is_file);
+        let content = self.read().map_err(|why| self.refusal(&why))?;
+        start_clock(!is_file);
+        content
+            .warnings()
+            .iter()
+            .for_each(|warning| progress::note(&format!("warning: {warning}")));
+        Ok(content)
     }
 
-    fn read(&self) -> Result<Trace, String> {
-        let limits = Limits::STANDARD;
+    /// Likewise and timed, for a file that must hold allocations.
+    pub fn load(&self) -> Result<Trace, Failure> {
+        self.trace(self.open(true)?)
+    }
+
+    pub fn trace(&self, content: Content) -> Result<Trace, Failure> {
+        content.into_trace().map_err(|why| self.refusal(&why))
+    }
+
+    fn refusal(&self, why: &str) -> Failure {
+        Failure::Input(format!("{}: {why}", self.file.display()))
+    }
+
+    fn read(&self) -> Result<Content, String> {
+        let limits = if self.no_limits { Limits::LIFTED } else { Limits::STANDARD };
         if self.is_stdin() {
             let input = progress::bar("reading", None).wrap_read(std::io::stdin().lock());
-            return trace::read(input, self.gpu, limits);
+            return trace::open(input, self.gpu, limits);
         }
         let file = File::open(&self.file).map_err(|error| error.to_string())?;
         let size = file.metadata().ok().filter(|data| data.is_file()).map(|data| data.len());
         limits.check_size(size.unwrap_or(0))?;
-        trace::read(progress::bar("reading", size).wrap_read(file), self.gpu, limits)
+        trace::open(progress::bar("reading", size).wrap_read(file), self.gpu, limits)
     }
 }

@@ -2,10 +2,12 @@
 
 mod analysis;
 mod backend;
+mod budget;
 mod compare;
 mod explain;
 mod failure;
 mod input;
+mod pasted;
 mod progress;
 mod replay;
 mod report;
@@ -28,10 +30,13 @@ use compare::Comparison;
 use explain::Explanation;
 use failure::Failure;
 use input::Input;
+use pasted::Diagnosis;
 use replay::Replay;
 use report::Report;
 use script::Script;
 use setup::Setup;
+use simulate::Simulation;
+use trace::Content;
 
 /// Tools for GPU memory.
 #[derive(Parser)]
@@ -65,9 +70,9 @@ struct ReplayArgs {
     device: Choice,
     #[command(flatten)]
     setup: Setup,
-    /// How many times to replay; all but the first are warm
-    #[arg(long, value_name = "N", default_value_t = replay::PASSES, value_parser = value_parser!(u32).range(1..))]
-    passes: u32,
+    /// How many times to replay; all but the first are warm [default: 8, or as many as start within 40 s]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    passes: Option<u32>,
     /// Replay on this many threads at once, each with streams of its own
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=256))]
     threads: u32,
@@ -129,7 +134,12 @@ fn explain(ExplainArgs { study, html }: &ExplainArgs) -> Result<String, Failure>
     if html.as_ref().is_some_and(|out| study.input.is_same_file(out)) {
         return Err(Failure::Input("--html would overwrite the input: give another name".into()));
     }
-    let trace = study.input.load()?;
+    let trace = match study.input.open(true)? {
+        Content::Trace(trace) => trace,
+        Content::Message(message) => {
+            return Ok(render(&Diagnosis::of(*message, study.limit), study.json));
+        }
+    };
     let explanation = Explanation::of(&trace, study.limit)?;
     if let Some(out) = html {
         std::fs::write(out, explanation.page(&study.input.name()))
@@ -143,15 +153,29 @@ fn compare(args: &StudyArgs) -> Result<String, Failure> {
 }
 
 fn replay(args: &ReplayArgs) -> Result<String, Failure> {
-    let trace = args.input.load()?;
-    let script = Script::of(&trace);
     let backend = Backend::open(args.device, args.setup.limit)?;
+    // Who asks for a number of passes or for a real GPU is measuring, and may want it to take long.
+    let trace = args.input.trace(args.input.open(args.passes.is_none() && backend.is_mock())?)?;
+    budget::check_blocks(trace.slots, replay::MAX_BLOCKS).map_err(Failure::Input)?;
+    let script = Script::of(&trace);
     let (runtime, findings) = args.setup.build(backend.builder())?;
     let verifier = args.verify.then(|| backend.verifier()).transpose()?;
     let replay = Replay { script: &script, runtime: &runtime, verifier: verifier.as_deref() };
-    let passes = replay.run(args.passes, args.threads)?;
+    let wanted = args.passes.unwrap_or(replay::PASSES);
+    let passes = replay.run(wanted, args.threads)?;
+    if passes.len() < wanted as usize {
+        progress::note(&format!(
+            "warning: stopped after pass {}: {}",
+            passes.len(),
+            budget::why_late()
+        ));
+    }
     findings.conclude(&runtime)?;
-    let report = Report::new(&backend, args.setup, &replay, &passes, args.threads);
+    let mut report = Report::new(&backend, args.setup, &replay, &passes, args.threads);
+    if let Some(limit) = args.setup.limit.filter(|_| script.has_refusal()) {
+        let simulation = Simulation { setup: args.setup, ..Simulation::of(&script) };
+        report.fits_with_failed_request = simulation.fit(limit, "with the failed request")?.known();
+    }
     Ok(render(&report, args.json))
 }
 

@@ -7,12 +7,15 @@ use std::time::{Duration, Instant};
 use tightfit::Runtime;
 
 use crate::failure::Failure;
-use crate::progress;
 use crate::script::{Halt, Player, Script};
 use crate::verify::{Block, Verifier};
+use crate::{budget, progress};
 
 /// Unless the user says otherwise.
 pub const PASSES: u32 = 8;
+
+/// Live at once.
+pub const MAX_BLOCKS: usize = 10_000_000;
 
 pub struct Replay<'a> {
     pub script: &'a Script<'a>,
@@ -49,7 +52,7 @@ impl Replay<'_> {
             })
         };
         let (mut own, others) = (job(0)?, (1..threads).map(job).collect::<Result<Vec<_>, _>>()?);
-        let crew = Crew { barrier: Barrier::new(threads as usize), failed: AtomicBool::new(false) };
+        let crew = Crew { barrier: Barrier::new(threads as usize), stops: AtomicBool::new(false) };
         let bar = progress::bar("replaying", Some(passes.into()));
         let passes = std::thread::scope(|scope| {
             let work = |mut job: Job<'_>| self.work(&mut job, passes, &crew, || ());
@@ -84,7 +87,7 @@ impl Replay<'_> {
                 }
                 Some(verifier) => job.verified_pass(verifier),
             };
-            crew.failed.fetch_or(outcome.is_err(), Ordering::Relaxed);
+            crew.stops.fetch_or(outcome.is_err() || budget::is_late(), Ordering::Relaxed);
             crew.barrier.wait();
             times.push(Pass { time: start.elapsed(), backend_calls: calls() - before });
             after_pass();
@@ -93,7 +96,7 @@ impl Replay<'_> {
                 let place = trace.place(request.map_or_else(|| trace.line_of(done), |r| r.line));
                 Failure::Run(format!("{place}, pass {pass}: {error}"))
             })?;
-            if crew.failed.load(Ordering::Relaxed) {
+            if crew.stops.load(Ordering::Relaxed) {
                 break;
             }
         }
@@ -135,7 +138,7 @@ impl Job<'_> {
 
 struct Crew {
     barrier: Barrier,
-    failed: AtomicBool,
+    stops: AtomicBool,
 }
 
 #[cfg(test)]
@@ -152,7 +155,8 @@ mod tests {
     fn relay() -> Trace {
         let turn = |i| format!("allocate,0x100,2097152,{0:#x}\nfree,0x100,2097152,{0:#x}\n", i % 2);
         let log = format!("Action,Pointer,Size,Stream\n{}", (0..40).map(turn).collect::<String>());
-        crate::trace::read(log.as_bytes(), None, crate::trace::Limits::STANDARD).unwrap()
+        let content = crate::trace::open(log.as_bytes(), None, crate::trace::Limits::STANDARD);
+        content.unwrap().into_trace().unwrap()
     }
 
     /// Plants an early reuse: the work goes to twins of the streams, which the allocator knows

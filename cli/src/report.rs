@@ -30,6 +30,8 @@ pub struct Report {
     /// In all warm passes together.
     warm_backend_calls: Option<u64>,
     verified: bool,
+    /// Under the limit, on the mock. Null without a limit, or if the file records no failure.
+    pub fits_with_failed_request: Option<bool>,
 }
 
 impl Report {
@@ -62,6 +64,7 @@ impl Report {
             warm_mean_ns_per_op: warm.map(|warm| times.iter().sum::<f64>() / warm.len() as f64),
             warm_backend_calls: warm.map(|warm| warm.iter().map(|pass| pass.backend_calls).sum()),
             verified: replay.verifier.is_some(),
+            fits_with_failed_request: None,
         }
     }
 }
@@ -93,6 +96,10 @@ impl fmt::Display for Report {
         write!(f, "\nfirst pass      {:.1} ms", self.first_pass_ms)?;
         if let Some((ns, calls)) = self.warm_ns_per_op.zip(self.warm_backend_calls) {
             write!(f, "\nwarm passes     {ns:.1} ns an operation, {calls} backend calls in all")?;
+        }
+        if let Some(fits) = self.fits_with_failed_request {
+            let fits = if fits { "fits" } else { "does not fit" };
+            write!(f, "\nfailed request  left out above; with it, the job {fits} in the limit")?;
         }
         if self.verified {
             write!(f, "\nverified        every block kept its contents")?;

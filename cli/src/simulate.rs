@@ -5,26 +5,24 @@ use tightfit::{ByteSize, Error, Runtime, mib};
 use crate::analysis::Stuck;
 use crate::backend::{MAX_MOCK, mock_for};
 use crate::failure::Failure;
-use crate::progress;
 use crate::replay::PASSES;
 use crate::script::{Halt, Player, Script};
 use crate::setup::Setup;
 use crate::trace::Trace;
+use crate::{budget, progress};
 
 /// The step in which the mock, like CUDA, gives out memory.
 pub const GRANULE: u64 = mib(2);
 
-/// The allocator's own records of more live blocks than this would outweigh the trace.
 const MAX_BLOCKS: usize = 2_000_000;
 
 /// Why the job is not run, if it is not.
 pub fn too_large(trace: &Trace) -> Option<String> {
-    let what = match () {
-        () if trace.peak_requested() > MAX_MOCK => ByteSize(MAX_MOCK).to_string(),
-        () if trace.slots > MAX_BLOCKS => format!("{MAX_BLOCKS} live blocks"),
-        () => return None,
-    };
-    Some(format!("the job needs more than the {what} that can be simulated"))
+    if trace.peak_requested() > MAX_MOCK {
+        let most = ByteSize(MAX_MOCK);
+        return Some(format!("the job needs more than the {most} that can be simulated"));
+    }
+    budget::check_blocks(trace.slots, MAX_BLOCKS).err()
 }
 
 /// Whether a job was served to its end.
@@ -60,6 +58,8 @@ pub struct Simulation<'a> {
 
 pub struct Outcome {
     pub peak_reserved: u64,
+    /// With each block rounded as the allocator does. No limit below it can serve the job.
+    pub peak_in_use: u64,
     pub backend_calls: u64,
     pub fit: Fit,
 }
@@ -100,7 +100,13 @@ impl<'a> Simulation<'a> {
         let (runtime, _) = self.setup.build(Runtime::builder(device))?;
         let fit = self.serve(&runtime, task, &mut watcher)?;
         let usage = runtime.device_usage().unwrap_or_default();
-        Ok(Outcome { peak_reserved: usage.peak_bytes, backend_calls: usage.calls, fit })
+        let peak_in_use = runtime.stats().peak_in_use;
+        Ok(Outcome {
+            peak_reserved: usage.peak_bytes,
+            peak_in_use,
+            backend_calls: usage.calls,
+            fit,
+        })
     }
 
     fn serve(
@@ -116,6 +122,9 @@ impl<'a> Simulation<'a> {
         for pass in 1..=self.passes {
             let mut done = 0;
             let outcome = player.pass(self.with_refused, |player, index, op| {
+                if budget::is_late() {
+                    return Err(None);
+                }
                 player.serve(index, op)?;
                 done += 1;
                 if done <= recorded {
@@ -128,10 +137,11 @@ impl<'a> Simulation<'a> {
             });
             match outcome {
                 Ok(()) => {}
-                Err(Halt { done, request: refusal, error: Error::OutOfMemory(report) }) => {
+                Err(Halt { done, request: refusal, error: Some(Error::OutOfMemory(report)) }) => {
                     return Ok(Fit::No(Stuck { done, pass, refusal, report: *report }.into()));
                 }
-                Err(halt) => return Err(halt.error),
+                Err(Halt { error: Some(error), .. }) => return Err(error),
+                Err(Halt { error: None, .. }) => return Ok(Fit::Unknown(budget::why_late())),
             }
         }
         Ok(Fit::Yes)

@@ -38,13 +38,15 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (mut history, mut segments) = (Vec::new(), Vec::new());
     for record in bytes.chunks_exact(3) {
         let (kind, at, size) = (usize::from(record[0] % 11), number(record[1]), number(record[2]));
-        let other = number(record[0]);
+        let (other, pool) = (number(record[0]), list([number(0), number(record[0] / 192)]));
         if let Some(action) = ACTIONS.get(kind) {
             let action = ("action", text(action));
-            history.push(dict([action, ("addr", at), ("size", size), ("device_free", other)]));
+            let (free, pool) = (("device_free", other), ("pool_id", pool));
+            history.push(dict([action, ("addr", at), ("size", size), free, pool]));
         } else {
             let blocks = list([dict([("state", text(STATES[kind - 8])), ("size", size)])]);
-            segments.push(dict([("address", at), ("total_size", other), ("blocks", blocks)]));
+            let (blocks, pool) = (("blocks", blocks), ("segment_pool_id", pool));
+            segments.push(dict([("address", at), ("total_size", other), blocks, pool]));
         }
     }
     let root = dict([("segments", list(segments)), ("device_traces", list([list(history)]))]);

@@ -1,14 +1,26 @@
-//! What the targets for the command's readers share: a file is refused, or gives a sound trace that
-//! the analysis can get through.
+//! What the targets for the command's readers share: a file is refused, or gives a sound trace or
+//! an error's figures that the analysis can get through.
 
 use std::collections::HashMap;
 
 use crate::analysis::{self, Incident, Layout, Peak};
-use crate::trace::{self, Limits};
+use crate::pasted::Diagnosis;
+use crate::trace::{self, Content, Limits};
 
 pub fn check(file: &[u8]) {
     let limits = Limits { bytes: 1 << 20, ..Limits::STANDARD };
-    let Ok(trace) = trace::read(file, Some(0), limits) else { return };
+    let trace = match trace::open(file, None, limits) {
+        Ok(Content::Trace(trace)) => *trace,
+        Ok(Content::Message(message)) => {
+            for limit in [None, Some(1 << 30), Some(u64::MAX)] {
+                let diagnosis = Diagnosis::of((*message).clone(), limit);
+                assert!(diagnosis.to_string().ends_with('.'));
+                assert!(serde_json::to_value(&diagnosis).unwrap()["verdict"].is_string());
+            }
+            return;
+        }
+        Err(_) => return,
+    };
     if analysis::check(&trace).is_ok() {
         let peak = Peak::of(&trace);
         assert_eq!([peak.walk.requested, peak.groups.bytes], [trace.peak_requested(); 2]);

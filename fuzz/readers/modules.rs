@@ -2,6 +2,9 @@
 #[allow(dead_code, unused_imports)]
 #[path = "../../cli/src/analysis/mod.rs"]
 mod analysis;
+#[allow(dead_code, unused_imports)]
+#[path = "../../cli/src/pasted/mod.rs"]
+mod pasted;
 #[path = "mod.rs"]
 mod readers;
 #[allow(dead_code, unused_imports)]

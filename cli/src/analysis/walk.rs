@@ -22,6 +22,8 @@ pub struct Walk<'a> {
     pub requested: u64,
     pub pending: u64,
     pub segments: Option<Ranges>,
+    /// What is reserved, by a file without segments.
+    total: Option<u64>,
 }
 
 impl<'a> Walk<'a> {
@@ -35,6 +37,7 @@ impl<'a> Walk<'a> {
             requested: 0,
             pending: 0,
             segments: trace.segments.clone(),
+            total: None,
         }
     }
 
@@ -54,7 +57,7 @@ impl<'a> Walk<'a> {
     }
 
     pub fn reserved(&self) -> Option<u64> {
-        self.segments.as_ref().map(Ranges::bytes)
+        self.segments.as_ref().map(Ranges::bytes).or(self.total)
     }
 
     /// The operations that allocated the blocks that are there now, in no order.
@@ -109,6 +112,7 @@ impl Iterator for Walk<'_> {
                 ranges.insert(start, end, owner)
             }
             (Step::Mark(Mark::Release(start, end, _)), Some(ranges)) => ranges.remove(start, end),
+            (Step::Mark(Mark::Reserved(total)), _) => self.total = Some(total),
             (Step::Mark(_), _) => {}
         }
         Some(step)

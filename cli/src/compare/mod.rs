@@ -9,6 +9,7 @@ use serde::Serialize;
 use tightfit::AllocatorKind;
 
 use crate::analysis::{self, Incident};
+use crate::budget;
 use crate::failure::Failure;
 use crate::script::Script;
 use crate::setup::Setup;
@@ -17,6 +18,8 @@ use crate::trace::Trace;
 
 /// As `--slack` takes them.
 const SLACKS: [&str; 4] = ["0%", "2%", "10%", "unlimited"];
+/// Which of them is the default.
+const DEFAULT: usize = 1;
 
 /// The field names are the JSON keys, here and below.
 #[derive(Serialize)]
@@ -28,6 +31,9 @@ pub struct Comparison {
     allocators: Vec<Row>,
     smallest_limit_bytes: Option<u64>,
     smallest_limit_with_failed_request_bytes: Option<u64>,
+    /// If so, what is null may not have been run.
+    #[serde(skip)]
+    ran_out_of_time: bool,
     warnings: Vec<String>,
 }
 
@@ -42,6 +48,10 @@ struct Row {
     /// On the device, with the failed request. Null if that was not run.
     fits: Option<bool>,
     fails_at: Option<String>,
+    #[serde(skip)]
+    peak_in_use: u64,
+    #[serde(skip)]
+    was_run: bool,
 }
 
 impl Row {
@@ -55,8 +65,9 @@ impl Row {
         let setup = Setup { allocator, slack, ..Setup::default() };
         let simulation = Simulation { setup, ..Simulation::of(script) };
         let task = format!("{allocator} {}", slack_name.unwrap_or_default());
-        let unlimited =
-            Some(simulation.run(&task)?).filter(|outcome| matches!(outcome.fit, Fit::Yes));
+        let outcome = simulation.run(&task)?;
+        let (peak_in_use, was_run) = (outcome.peak_in_use, outcome.fit.known().is_some());
+        let unlimited = Some(outcome).filter(|outcome| matches!(outcome.fit, Fit::Yes));
         let fit = device.map(|size| simulation.fit(size, &task)).transpose()?;
         Ok(Self {
             allocator: allocator.to_string(),
@@ -66,6 +77,8 @@ impl Row {
             backend_calls: unlimited.map(|outcome| outcome.backend_calls),
             fits: fit.as_ref().and_then(Fit::known),
             fails_at: fit.as_ref().and_then(Fit::stuck).map(|stuck| stuck.place(script.trace)),
+            peak_in_use,
+            was_run,
         })
     }
 }
@@ -80,25 +93,34 @@ impl Comparison {
         let script = Script::of(&trace);
         let best_fit = SLACKS.map(|slack| (AllocatorKind::BestFit, Some(slack)));
         let others = AllocatorKind::ALL.iter().filter(|kind| **kind != AllocatorKind::BestFit);
-        let allocators = (best_fit.into_iter().chain(others.map(|kind| (*kind, None))))
-            .map(|(kind, slack)| Row::of(&script, kind, slack, device))
-            .collect::<Result<_, _>>()?;
+        let kinds: Vec<_> = best_fit.into_iter().chain(others.map(|kind| (*kind, None))).collect();
+        let row = |&(kind, slack): &_| Row::of(&script, kind, slack, device);
 
+        // What matters most is run first, in case time runs out.
+        let default = row(&kinds[DEFAULT])?;
         let simulation = Simulation::of(&script);
-        let smallest = search::smallest_limit(simulation, peak)?;
+        let smallest = search::smallest_limit(simulation, default.peak_in_use.max(peak))?;
         let failed = trace.refusals().next_back().map(|(_, refusal)| refusal.size);
         let with_failed = smallest.zip(failed).map(|(smallest, size)| {
             let simulation = Simulation { with_refused: true, ..simulation };
             search::smallest_limit(simulation, smallest.max(size))
         });
+        let with_failed = with_failed.transpose()?.flatten();
+        let rest = kinds[..DEFAULT].iter().chain(&kinds[DEFAULT + 1..]);
+        let mut allocators = rest.map(row).collect::<Result<Vec<_>, _>>()?;
+        allocators.insert(DEFAULT, default);
+        let (ran_out_of_time, mut warnings) = (budget::is_late(), trace.warnings.clone());
+        warnings
+            .extend(ran_out_of_time.then(|| format!("not all was run: {}", budget::why_late())));
         Ok(Self {
             peak_requested_bytes: peak,
             device_bytes: device,
             failed_request_bytes: failed,
             allocators,
             smallest_limit_bytes: smallest,
-            smallest_limit_with_failed_request_bytes: with_failed.transpose()?.flatten(),
-            warnings: trace.warnings,
+            smallest_limit_with_failed_request_bytes: with_failed,
+            ran_out_of_time,
+            warnings,
         })
     }
 }

@@ -8,7 +8,7 @@ use tightfit::ByteSize;
 use crate::backend::MAX_MOCK;
 use crate::failure::Failure;
 use crate::replay::PASSES;
-use crate::simulate::{Fit, GRANULE, Simulation};
+use crate::simulate::{GRANULE, Simulation};
 
 /// From `low` to `high`, a number that holds and is `low` or follows one that does not. The answer is
 /// usually near `low`, so the steps start small and double.
@@ -34,24 +34,40 @@ fn first<E>(
     Ok(Some(good))
 }
 
-/// From `least` up. `None` if not even the largest mock is enough.
+/// Why a search has no end.
+enum Stop {
+    Late,
+    Failed(Failure),
+}
+
+/// From `least` up. `None` if not even the largest mock is enough, or if time has run out.
 pub fn smallest_limit(simulation: Simulation<'_>, least: u64) -> Result<Option<u64>, Failure> {
-    let search = |low, passes| {
-        first(low, MAX_MOCK / GRANULE, |granules| {
-            let mut trial = Simulation { passes, ..simulation };
-            trial.setup.limit = Some(granules * GRANULE);
-            let task = format!("trying {}", ByteSize(granules * GRANULE));
-            let fit = match passes {
-                PASSES if trial.with_refused => trial.fit(granules * GRANULE, &task),
-                _ => trial.run(&task).map(|outcome| outcome.fit),
-            };
-            fit.map(|fit| matches!(fit, Fit::Yes))
-        })
+    let holds = |granules: u64, is_thorough: bool| {
+        let (limit, mut trial) = (granules * GRANULE, simulation);
+        let task = format!("trying {}", ByteSize(limit));
+        trial.setup.limit = Some(limit);
+        let fit = match is_thorough {
+            true if trial.with_refused => trial.fit(limit, &task),
+            true => Simulation { passes: PASSES, ..trial }.run(&task).map(|outcome| outcome.fit),
+            false => trial.run(&task).map(|outcome| outcome.fit),
+        };
+        fit.map_err(Stop::Failed)?.known().ok_or(Stop::Late)
     };
-    // A limit that only a fresh pool can meet is no use to a job that goes on. One pass finds the
-    // neighbourhood cheaply.
-    let Some(once) = search(least.div_ceil(GRANULE).max(1), 1)? else { return Ok(None) };
-    Ok(search(once, PASSES)?.map(|granules| granules * GRANULE))
+    let search = || {
+        let (low, high) = (least.div_ceil(GRANULE).max(1), MAX_MOCK / GRANULE);
+        if low <= high && holds(low, true)? {
+            return Ok(Some(low));
+        }
+        // A limit that only a fresh pool can meet is no use to a job that goes on. One pass finds
+        // the neighbourhood cheaply.
+        let Some(once) = first(low + 1, high, |n| holds(n, false))? else { return Ok(None) };
+        first(once, high, |n| holds(n, true))
+    };
+    match search() {
+        Ok(found) => Ok(found.map(|granules| granules * GRANULE)),
+        Err(Stop::Late) => Ok(None),
+        Err(Stop::Failed(failure)) => Err(failure),
+    }
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@ use tightfit::{ByteSize, mib};
 
 use super::{Comparison, Row};
 use crate::backend::MAX_MOCK;
+use crate::budget;
 
 impl Comparison {
     fn times_requested(&self, bytes: u64) -> Option<String> {
@@ -20,7 +21,11 @@ impl Comparison {
         [
             row.allocator.clone(),
             or_dash(row.slack.map(slack)),
-            reserved.map_or(format!("over {}", ByteSize(MAX_MOCK)), |b| ByteSize(b).to_string()),
+            match reserved {
+                Some(bytes) => ByteSize(bytes).to_string(),
+                None if row.was_run => format!("over {}", ByteSize(MAX_MOCK)),
+                None => "not run".into(),
+            },
             or_dash(reserved.and_then(|bytes| self.times_requested(bytes))),
             or_dash(row.backend_calls.map(|calls| calls.to_string())),
             match &row.fails_at {
@@ -33,6 +38,9 @@ impl Comparison {
     /// In MiB, so that it can be typed back in exactly.
     fn limit(&self, bytes: Option<u64>) -> String {
         let Some(bytes) = bytes else {
+            if self.ran_out_of_time {
+                return "none in the time".into();
+            }
             return format!("none up to {}, the most that can be simulated", ByteSize(MAX_MOCK));
         };
         let times = self.times_requested(bytes).map(|times| format!(" ({times} times requested)"));
@@ -66,10 +74,14 @@ impl fmt::Display for Comparison {
                 writeln!(f, "The last column includes the request for {size} that failed.")?;
             }
             (true, _, None) => {}
+            (false, Some(_), _) if self.ran_out_of_time => {}
             (false, Some(size), _) => {
                 writeln!(f, "A device of {} cannot be simulated.", ByteSize(size))?;
             }
             (false, None, _) => writeln!(f, "To see which would fit a device, give --limit.")?,
+        }
+        if self.ran_out_of_time {
+            writeln!(f, "Not all was run: {}.", budget::why_late())?;
         }
         let smallest = self.limit(self.smallest_limit_bytes);
         write!(f, "\nSmallest limit found for the default allocator: {smallest}")?;

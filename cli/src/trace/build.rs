@@ -51,7 +51,9 @@ impl Builder {
     }
 
     pub fn warn(&mut self, warning: String) {
-        self.trace.warnings.push(warning);
+        if !self.trace.warnings.contains(&warning) {
+            self.trace.warnings.push(warning);
+        }
     }
 
     pub fn allocate(&mut self, event: Event) -> Result<(), String> {
@@ -74,6 +76,21 @@ impl Builder {
         self.spare_slots.push(op.slot);
         self.push(Op { is_free: true, ..op }, event);
         Ok(())
+    }
+
+    /// An allocation or a free, from a file that is known to miss some.
+    pub fn follow(&mut self, event: Event, is_free: bool) -> Result<(), String> {
+        match self.latest(event.pointer) {
+            Some((_, op)) if !op.is_free => self.free(Event { size: op.size, ..event })?,
+            None if is_free => self.free(event)?,
+            _ => {}
+        }
+        if is_free { Ok(()) } else { self.allocate(event) }
+    }
+
+    /// In the blocks that are known so far to be older than the history.
+    pub fn early_bytes(&self) -> u64 {
+        self.early.iter().fold(0, |sum, at| sum.saturating_add(self.trace.ops[*at as usize].size))
     }
 
     /// A free that has been asked for, and has yet to complete.
@@ -193,7 +210,7 @@ impl Builder {
         let Self { mut trace, latest, streams, early, .. } = self;
         drop(latest);
         if trace.ops.is_empty() && trace.refusals().next().is_none() && !trace.is_snapshot {
-            return Err("the log has no allocations".into());
+            return Err(format!("{} has no allocations", trace.format.source()));
         }
         let count = early.len();
         match early.first().map(|at| trace.lines[*at as usize]) {
@@ -202,7 +219,11 @@ impl Builder {
                 "the log starts late: frees without an allocation ({count}, the first on line \
                  {line}) count as live from the start"
             )),
-            Some(_) if count == trace.ops.len() && trace.marks.is_empty() => {
+            Some(_)
+                if count == trace.ops.len()
+                    && trace.marks.is_empty()
+                    && trace.format == Format::Snapshot =>
+            {
                 trace.warnings.push(format!(
                     "the snapshot has no history, only its live blocks ({count}). To record one, \
                      call torch.cuda.memory._record_memory_history() early in the job"

@@ -2,17 +2,25 @@
 
 mod build;
 mod bytes;
+mod devices;
+mod limits;
+mod message;
+mod open;
+mod others;
 mod pickle;
+mod profile;
 mod ranges;
-mod rmm;
 mod sites;
 mod snapshot;
+mod table;
 mod text;
 
-use std::io::Read;
 use std::num::NonZeroU16;
 
-pub use bytes::Limits;
+pub use limits::{Limits, passed};
+pub use message::{Message, Speaker};
+pub use open::{Content, open};
+pub use others::{RECORD_SNAPSHOT, RECORD_XLA};
 pub use ranges::Ranges;
 pub use sites::{Site, SiteId, printable};
 
@@ -92,6 +100,8 @@ pub enum Mark {
     Reserve(u64, u64, Owner),
     /// It gave them back.
     Release(u64, u64, Owner),
+    /// It now holds this much in all, by a file that shows no segments.
+    Reserved(u64),
     Refused(Refusal),
 }
 
@@ -146,7 +156,11 @@ impl Trace {
     }
 
     pub fn place(&self, line: u32) -> String {
-        if line == 0 { "the segments".into() } else { format!("{} {line}", self.format.unit()) }
+        match (line, self.format) {
+            (0, Format::Snapshot) => "the segments".into(),
+            (0, _) => "the start".into(),
+            _ => format!("{} {line}", self.format.unit()),
+        }
     }
 
     /// The private pool of an allocation.
@@ -196,16 +210,5 @@ impl Trace {
         live.retain(|at| *at != VACANT);
         live.sort_unstable();
         live
-    }
-}
-
-/// Reads a log or a snapshot, plain or gzip. `gpu` chooses among a snapshot's devices.
-pub fn read(input: impl Read, gpu: Option<u32>, limits: Limits) -> Result<Trace, String> {
-    match bytes::open(input, limits)? {
-        bytes::Content::Pickle(input) => snapshot::read(&pickle::read(input, limits)?, gpu, limits),
-        bytes::Content::Text(_) if gpu.is_some_and(|gpu| gpu > 0) => {
-            Err("a log holds one device, so leave out --gpu".into())
-        }
-        bytes::Content::Text(input) => rmm::read(text::Text::new(input, limits)),
     }
 }

@@ -7,9 +7,11 @@
 use std::io::{BufRead, BufReader, ErrorKind, Read};
 use std::sync::Arc;
 
-use super::Limits;
+use tightfit::ByteSize;
 
-/// A snapshot nests seven deep.
+use super::{Limits, passed};
+
+/// Of containers that are being filled. A snapshot nests seven deep.
 const MAX_NESTING: usize = 100;
 /// Python moves items into their container a thousand at a time.
 const MAX_STACK: usize = 100_000;
@@ -18,6 +20,8 @@ const MAX_STRING: u64 = 1 << 20;
 const KEPT_CHARS: usize = 400;
 /// A snapshot's dictionaries have about a dozen keys, and are searched from end to end.
 const MAX_KEYS: usize = 256;
+/// What the system's allocator adds to a string or a list of items, with the string's counts.
+const OVERHEAD: usize = 32;
 
 enum Object {
     /// Nothing that a snapshot's reader wants: None, a float, a number outside `u64`.
@@ -88,8 +92,9 @@ struct Machine<R> {
     /// Heights of the stack.
     marks: Vec<usize>,
     memo: Vec<Option<u32>>,
-    /// In all containers.
-    items: u64,
+    remembered: usize,
+    /// The bytes that all of this takes. Every instruction counts as an item, so it bounds time too.
+    footprint: u64,
     scratch: Vec<u8>,
 }
 
@@ -110,6 +115,7 @@ fn not_data<T>(name: &str) -> Result<T, String> {
 
 impl<R: Read> Machine<R> {
     /// An unsigned number of this many bytes, lowest first.
+    #[inline(always)]
     fn unsigned(&mut self, width: usize) -> Result<u64, String> {
         let mut bytes = [0; 8];
         self.input.read_exact(&mut bytes[..width]).map_err(unreadable)?;
@@ -165,18 +171,13 @@ impl<R: Read> Machine<R> {
         self.marks.pop().map_or_else(damaged, Ok)
     }
 
-    fn take(&mut self, height: usize) -> Result<Vec<u32>, String> {
-        self.items += (self.stack.len() - height) as u64;
-        let limit = 10 * u64::from(self.limits.objects);
-        if self.items > limit {
-            return Err(format!("the pickle holds more than the limit of {limit} items"));
-        }
-        Ok(self.stack.drain(height..).collect())
+    fn take(&mut self, height: usize) -> Vec<u32> {
+        self.stack.drain(height..).collect()
     }
 
     /// Moves the objects above `height` into the container below them.
     fn extend(&mut self, height: usize, is_dict: bool) -> Result<(), String> {
-        let mut new = self.take(height)?;
+        let mut new = self.take(height);
         let container = self.stack[self.below(1)?];
         match &mut self.objects[container as usize] {
             Object::List(items) if !is_dict => items.append(&mut new),
@@ -186,10 +187,12 @@ impl<R: Read> Machine<R> {
         Ok(())
     }
 
-    /// A pickler numbers what it remembers in order, so an index never outruns the objects.
+    /// A pickler remembers an object once, and numbers them in order, so neither outruns the objects.
     fn remember(&mut self, index: u64) -> Result<(), String> {
         let top = self.stack[self.below(1)?];
-        if index > self.objects.len() as u64 {
+        self.remembered += 1;
+        self.footprint += size_of::<Option<u32>>() as u64;
+        if index.max(self.remembered as u64) > self.objects.len() as u64 {
             return damaged();
         }
         self.memo.resize(self.memo.len().max(index as usize + 1), None);
@@ -263,8 +266,8 @@ impl<R: Read> Machine<R> {
             // EMPTY_DICT, EMPTY_LIST, EMPTY_TUPLE, EMPTY_SET, TUPLE1 to TUPLE3, TUPLE, FROZENSET
             b'}' => Object::Dict(Vec::new()),
             b']' | b')' | 0x8f => Object::List(Vec::new()),
-            0x85..=0x87 => Object::List(self.take(self.below(usize::from(code - 0x84))?)?),
-            b't' | 0x91 => Object::List(self.mark().and_then(|at| self.take(at))?),
+            0x85..=0x87 => Object::List(self.take(self.below(usize::from(code - 0x84))?)),
+            b't' | 0x91 => Object::List(self.mark().map(|at| self.take(at))?),
             // GLOBAL, INST, STACK_GLOBAL
             b'c' | b'i' | 0x93 => return not_data(&self.global(code == 0x93)?),
             // REDUCE, BUILD, OBJ, PERSID, BINPERSID, NEWOBJ, EXT1 to EXT4, NEWOBJ_EX
@@ -273,10 +276,12 @@ impl<R: Read> Machine<R> {
                 return Err(format!("the pickle is damaged: no snapshot has the code {code:#04x}"));
             }
         };
-        let limit = self.limits.objects;
-        if self.objects.len() >= limit as usize {
-            return Err(format!("the pickle holds more than the limit of {limit} objects"));
-        }
+        let held = match &object {
+            Object::Other | Object::Number(_) => 0,
+            Object::Text(text) => OVERHEAD + text.len(),
+            Object::List(_) | Object::Dict(_) => OVERHEAD,
+        };
+        self.footprint += (size_of::<Object>() + held) as u64;
         self.objects.push(object);
         self.push(self.objects.len() as u32 - 1)
     }
@@ -287,6 +292,10 @@ impl<R: Read> Machine<R> {
                 b'.' => break,
                 code => self.step(code)?,
             }
+            self.footprint += size_of::<u32>() as u64;
+            if self.footprint > self.limits.footprint {
+                return Err(passed("the pickle's objects take", ByteSize(self.limits.footprint)));
+            }
         }
         // Reading on to the end also checks gzip's checksum.
         if !self.input.fill_buf().map_err(unreadable)?.iter().all(u8::is_ascii_whitespace) {
@@ -296,16 +305,17 @@ impl<R: Read> Machine<R> {
     }
 }
 
-pub fn read(input: impl Read, limits: Limits) -> Result<Pickle, String> {
+pub fn read(input: BufReader<impl Read>, limits: Limits) -> Result<Pickle, String> {
     let mut machine = Machine {
-        input: BufReader::with_capacity(1 << 16, input),
+        input,
         limits,
         offset: 0,
         objects: Vec::new(),
         stack: Vec::new(),
         marks: Vec::new(),
         memo: Vec::new(),
-        items: 0,
+        remembered: 0,
+        footprint: 0,
         scratch: Vec::new(),
     };
     let root = machine.run().map_err(|why| format!("byte {}: {why}", machine.offset))?;

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Owner;
+use super::{Mark, Owner};
 
 #[derive(Clone, Debug, Default)]
 pub struct Ranges {
@@ -41,6 +41,21 @@ impl Ranges {
     pub fn insert(&mut self, start: u64, end: u64, owner: Owner) {
         self.remove(start, end);
         self.put(start, end, owner);
+    }
+
+    /// Follows the original allocator.
+    pub fn apply(&mut self, mark: &Mark) {
+        match *mark {
+            Mark::Reserve(start, end, owner) => self.insert(start, end, owner),
+            Mark::Release(start, end, _) => self.remove(start, end),
+            _ => {}
+        }
+    }
+
+    pub fn without(&self, other: &Self) -> Self {
+        let mut rest = self.clone();
+        other.iter().for_each(|(start, end)| rest.remove(start, end));
+        rest
     }
 
     /// Cuts the addresses out of whatever ranges hold them.

@@ -3,12 +3,20 @@
 //! The segments show the end of the job, and the history shows some stretch before it. What was there
 //! when the history began is worked out from the two.
 
-use std::collections::BTreeSet;
+mod skipped;
+
+use std::collections::BTreeMap;
+
+use skipped::Blocks;
 
 use super::build::{Builder, Event};
+use super::devices::{self, Load};
 use super::pickle::{Pickle, Value};
 use super::sites::Sites;
-use super::{Format, Limits, Mark, PoolId, Ranges, Trace};
+use super::{Format, Limits, Mark, Owner, PoolId, Ranges, Trace};
+
+/// Actions that change nothing.
+const NOTES: [&str; 2] = ["snapshot", "annotate"];
 
 fn number(entry: Value<'_>, key: &str) -> Result<u64, String> {
     let value = entry.get(key).ok_or_else(|| format!("it has no {key:?}"))?;
@@ -36,15 +44,32 @@ fn span(entry: Value<'_>, start: &str, size: &str) -> Result<(u64, u64), String>
     Ok((start, end))
 }
 
-fn choose(devices: &BTreeSet<u64>, gpu: Option<u32>) -> Result<u64, String> {
-    let names = devices.iter().take(64).map(u64::to_string).collect::<Vec<_>>().join(", ");
-    match (gpu.map(u64::from), devices.first()) {
-        (_, None) => Err("the snapshot has no segments and no history".into()),
-        (Some(gpu), _) if devices.contains(&gpu) => Ok(gpu),
-        (Some(gpu), _) => Err(format!("the snapshot has nothing for GPU {gpu}, only for {names}")),
-        (None, Some(only)) if devices.len() == 1 => Ok(*only),
-        (None, _) => Err(format!("the snapshot holds the GPUs {names}: choose one with --gpu N")),
+/// Whether this is half of the pair with which PyTorch steps over memory, to allocate at a given
+/// address. Up to 2.14 the tag is in the user's metadata.
+fn is_synthetic(entry: Value<'_>) -> bool {
+    let is_tagged = |key| {
+        entry.get(key).and_then(Value::text).is_some_and(|tag| tag.ends_with("mallocWithAddress"))
+    };
+    is_tagged("internal_metadata") || is_tagged("user_metadata")
+}
+
+/// `None` if nothing happens in it.
+fn load_of<'a>(history: impl Iterator<Item = Value<'a>>) -> Option<Load> {
+    let (mut load, mut live) = (None::<Load>, 0u64);
+    for entry in history {
+        let action = text(entry, "action").unwrap_or_default();
+        let size = entry.get("size").and_then(Value::number).unwrap_or(0);
+        live = match action {
+            "alloc" => live.saturating_add(size),
+            "free_completed" => live.saturating_sub(size),
+            _ if NOTES.contains(&action) => continue,
+            _ => live,
+        };
+        let load = load.get_or_insert_default();
+        (load.bytes, load.has_failure) =
+            (load.bytes.max(live), load.has_failure || action == "oom");
     }
+    load
 }
 
 struct Reader<'a> {
@@ -53,6 +78,7 @@ struct Reader<'a> {
     /// At the end.
     segments: Ranges,
     is_expandable: bool,
+    blocks: Blocks,
     /// Whether events name their pool, as those of newer versions do.
     has_pool_ids: bool,
     /// The first action that this reader does not know.
@@ -78,6 +104,10 @@ impl<'a> Reader<'a> {
             Ok(Event { pointer, size, stream, pool, site, line })
         };
         match action {
+            "alloc" | "free_requested" | "free_completed" if is_synthetic(entry) => Ok(()),
+            "free_requested" if self.blocks == Blocks::FreedAtOnce => {
+                self.builder.free(block(number(entry, "addr")?, None)?)
+            }
             "alloc" => self.builder.allocate(block(number(entry, "addr")?, self.sites.of(entry))?),
             "free_requested" => self.builder.pend(block(number(entry, "addr")?, None)?),
             "free_completed" => self.builder.free(block(number(entry, "addr")?, None)?),
@@ -95,7 +125,7 @@ impl<'a> Reader<'a> {
                 Ok(())
             }
             _ => {
-                self.unknown = self.unknown.or((action != "snapshot").then_some(action));
+                self.unknown = self.unknown.or((!NOTES.contains(&action)).then_some(action));
                 Ok(())
             }
         }
@@ -133,7 +163,8 @@ impl<'a> Reader<'a> {
         if let Some(action) = self.unknown {
             self.builder.warn(format!("events of an unknown kind were left out: {action:?}"));
         }
-        let mut trace = self.builder.finish()?;
+        self.blocks.warning().into_iter().for_each(|warning| self.builder.warn(warning.into()));
+        let (mut trace, end) = (self.builder.finish()?, self.segments.clone());
         let mut is_recorded = self.segments.bytes() > 0;
         for (_, mark) in trace.marks.iter_mut().rev() {
             match mark {
@@ -148,6 +179,7 @@ impl<'a> Reader<'a> {
         }
         trace.segments = is_recorded.then_some(self.segments);
         (trace.sites, trace.is_expandable) = (self.sites.finish(), self.is_expandable);
+        skipped::reconcile(&mut trace, &end);
         if !self.has_pool_ids && !trace.pools.is_empty() {
             find_pools(&mut trace);
         }
@@ -161,14 +193,27 @@ fn find_pools(trace: &mut Trace) {
     let mut marks = trace.marks.iter().peekable();
     for (at, (pool, address)) in trace.pool_ids.iter_mut().zip(&trace.addresses).enumerate() {
         while let Some((_, mark)) = marks.next_if(|(before, _)| *before == at) {
-            match *mark {
-                Mark::Reserve(start, end, owner) => segments.insert(start, end, owner),
-                Mark::Release(start, end, _) => segments.remove(start, end),
-                _ => {}
-            }
+            segments.apply(mark);
         }
         *pool = pool.or(segments.owner_at(*address).and_then(|owner| owner.pool));
     }
+}
+
+/// The addresses that a device's segments show as free, if it has any.
+fn idle(segments: &[Value<'_>], mut blocks_left: usize) -> Option<Ranges> {
+    let mut idle = (!segments.is_empty()).then(Ranges::default)?;
+    for segment in segments {
+        let mut next = number(*segment, "address").ok()?;
+        for block in segment.get("blocks").and_then(Value::items).into_iter().flatten() {
+            blocks_left = blocks_left.checked_sub(1)?;
+            let start = number_or(block, "address", next).ok()?;
+            next = start.saturating_add(number(block, "size").ok()?);
+            if text(block, "state") == Ok("inactive") {
+                idle.insert(start, next, Owner::default());
+            }
+        }
+    }
+    Some(idle)
 }
 
 pub fn read(pickle: &Pickle, gpu: Option<u32>, limits: Limits) -> Result<Trace, String> {
@@ -182,34 +227,55 @@ pub fn read(pickle: &Pickle, gpu: Option<u32>, limits: Limits) -> Result<Trace, 
     let (segments, histories) = (list(segments, "segments")?, list(histories, "device_traces")?);
     let of_segment = |index: usize| move |why| format!("segment {}: {why}", index + 1);
 
-    let mut devices = BTreeSet::new();
+    let mut devices = BTreeMap::<u64, Load>::new();
     for (index, segment) in segments.iter().enumerate() {
-        devices.insert(number_or(*segment, "device", 0).map_err(of_segment(index))?);
+        let device = number_or(*segment, "device", 0).map_err(of_segment(index))?;
+        let load = devices.entry(device).or_default();
+        load.bytes = load.bytes.saturating_add(number(*segment, "total_size").unwrap_or(0));
     }
-    for (device, history) in histories.iter().enumerate() {
-        let events = history.items().ok_or("\"device_traces\" is not a list of lists")?;
-        devices.extend((events.len() > 0).then_some(device as u64));
+    let mut events = 0;
+    for (device, history) in (0..).zip(&histories) {
+        let history = history.items().ok_or("\"device_traces\" is not a list of lists")?;
+        events += history.len();
+        limits.check_count(events, "events")?;
+        if let Some(seen) = load_of(history) {
+            let load = devices.entry(device).or_default();
+            *load = Load { bytes: load.bytes.max(seen.bytes), ..seen };
+        }
     }
-    let device = choose(&devices, gpu)?;
+    if devices.is_empty() {
+        let host =
+            root.get("host_segments").and_then(Value::items).is_some_and(|list| list.len() > 0);
+        let only =
+            if host { ", only pinned host memory: record with record_cuda=True" } else { "" };
+        return Err(format!("the snapshot has no segments and no history of any GPU{only}"));
+    }
+    let (device, note) = devices::choose(&devices, gpu, Format::Snapshot.source())?;
+    let is_own = |segment: &Value<'_>| number_or(*segment, "device", 0) == Ok(device);
+    let own: Vec<_> = segments.iter().copied().filter(is_own).collect();
+    let history = list(histories.get(device as usize).copied(), "device_traces")?;
+    let blocks = Blocks::of(&history, idle(&own, pickle.objects()).as_ref());
 
     let mut reader = Reader {
         builder: Builder::new(Format::Snapshot),
         sites: Sites::default(),
         segments: Ranges::default(),
         is_expandable: false,
+        blocks,
         has_pool_ids: false,
         unknown: None,
         blocks_left: pickle.objects(),
     };
-    let history = list(histories.get(device as usize).copied(), "device_traces")?;
-    if history.len() > limits.lines as usize {
-        return Err(format!("the history has more than the limit of {} events", limits.lines));
-    }
-    for (line, event) in (1..).zip(history) {
+    note.into_iter().for_each(|note| reader.builder.warn(note));
+    // Without the blocks' lifetimes, the state at the end can stand only for a failure at the end.
+    let is_change =
+        |entry: &Value<'_>| text(*entry, "action").is_ok_and(|a| a != "oom" && !NOTES.contains(&a));
+    let first = history.iter().rposition(is_change).filter(|_| blocks == Blocks::Ignored);
+    for (line, event) in (1..).zip(history).skip(first.map_or(0, |last| last + 1)) {
         reader.event(event, line).map_err(|why| format!("event {line}: {why}"))?;
     }
     for (index, segment) in segments.into_iter().enumerate() {
-        if number_or(segment, "device", 0) == Ok(device) {
+        if is_own(&segment) {
             reader.segment(segment).map_err(of_segment(index))?;
         }
     }

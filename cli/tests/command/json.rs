@@ -24,7 +24,7 @@ fn replay_keeps_its_keys() {
         REPLAY,
         "device device_name allocator guard poison ops passes threads peak_requested_bytes
          peak_reserved_bytes first_pass_ms first_pass_backend_calls warm_ns_per_op
-         warm_mean_ns_per_op warm_backend_calls verified",
+         warm_mean_ns_per_op warm_backend_calls verified fits_with_failed_request",
     );
 }
 

@@ -20,6 +20,9 @@ fn a_log_reads_the_same_however_it_was_saved() {
         clean.replace("3000000", "\"3,000,000\"").replace("5000000", "5000000.00"),
         clean.replace(',', ";").replace("3000000", "3.000.000,00"),
         clean.to_uppercase(),
+        clean.replace("allocate", "alloc").replace("free", "deallocate"),
+        clean.replace("allocate", "malloc").replace("free", "dealloc"),
+        clean.replace(',', " | ").replacen('\n', "\n---|---|---|---|---|---\n", 1),
         clean.replace("\n1,", "\n# a comment\n#N/A,"),
         clean.trim_end().into(),
         format!("\u{feff}{clean}"),
@@ -98,6 +101,41 @@ fn bad_rows_exit_with_2_and_name_the_line_and_the_cause() {
 }
 
 #[test]
+fn a_log_without_streams_says_so() {
+    let output = replay("Action,Pointer,Size\nalloc,0x1,8\nfree,0x1,8\n", &[]);
+    assert!(figures(&output) == [2, 8] && stderr(&output).contains("no Stream column"));
+}
+
+#[test]
+fn a_file_that_cannot_be_used_is_named_with_the_way_to_one_that_can() {
+    let pprof = gzip(b"\x0a\x04\x08\x01\x10\x02\x0a\x04\x08\x03\x10\x04\x12\0");
+    let tar = [&b"run.csv"[..], &[0; 250], b"ustar"].concat();
+    for (file, name, remedy) in [
+        (&pprof[..], "a pprof profile", "TF_CPP_MIN_LOG_LEVEL=0"),
+        (b"\x0a\xc1\x09\x12\x09/host:CPU", "an XPlane profile", "TF_CPP_MIN_LOG_LEVEL=0"),
+        (b"NVIDIA Tegra Profiler Report 2025", "Nsight Systems", "_record_memory_history"),
+        (
+            b"[[1798526589543032, 1798526589543040], [[0, 8]]]",
+            "export_memory_timeline",
+            "export_chrome_trace",
+        ),
+        (b"| PyTorch CUDA memory summary, device ID 0 |\n", "memory_summary", "_dump_snapshot"),
+        (b"step 3\nRuntimeError: CUDA error: out of memory\n", "CUDA driver", "nvidia-smi"),
+        (
+            b"torch.OutOfMemoryError: Allocation on device \n",
+            "without its figures",
+            "_dump_snapshot",
+        ),
+        (b"\x89PNG\r\n", "a picture", "the text of the error"),
+        (&tar, "a tar archive", "unpack"),
+    ] {
+        let output = on_file("explain", file, &[]);
+        assert_fails(&output, 2, name);
+        assert!(stderr(&output).contains(remedy), "{}", stderr(&output));
+    }
+}
+
+#[test]
 fn bad_files_exit_with_2() {
     let clean = [HEADER, ROWS].concat();
     assert_fails(
@@ -107,7 +145,7 @@ fn bad_files_exit_with_2() {
     );
     assert_fails(&replay("", &[]), 2, "line 1: found no header");
     assert_fails(&replay(ROWS, &[]), 2, "line 1: found no header");
-    assert_fails(&replay("{\"segments\": []}", &[]), 2, "or the pickle of a PyTorch snapshot");
+    assert_fails(&replay("{\"weights\": []}", &[]), 2, "or the pickle of a PyTorch snapshot");
     assert_fails(&replay(HEADER, &[]), 2, "no allocations");
     assert_fails(&replay(b"PK\x03\x04\0\0", &[]), 2, "a zip archive");
     assert_fails(&replay(b"\x7fELF\0\0\x01", &[]), 2, "not text");

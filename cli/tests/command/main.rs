@@ -3,8 +3,11 @@
 mod compare;
 mod explain;
 mod json;
+mod lifetimes;
 mod log;
+mod pasted;
 mod pools;
+mod profile;
 mod recorded;
 mod replay;
 mod sites;

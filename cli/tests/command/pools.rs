@@ -34,6 +34,8 @@ fn a_graphs_idle_memory_serves_nobody_else() {
         assert!(comparison["allocators"].as_array().unwrap().iter().all(|r| r["fits"] == false));
         let replayed = report(&replay(&file, &["--limit", "70MiB", "--verify"]));
         assert_eq!(replayed["peak_requested_bytes"], comparison["peak_requested_bytes"]);
+        assert_eq!(replayed["fits_with_failed_request"], false);
+        assert_eq!(report(&replay(&file, &["--limit", "90MiB"]))["fits_with_failed_request"], true);
         assert_fails(&replay(&file, &["--limit", "68MiB"]), 1, "out of device memory");
 
         let ordinary = with(segment(100, blocks), "segment_pool_id", [0, 0]);

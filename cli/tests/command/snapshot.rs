@@ -114,6 +114,85 @@ fn sites_name_the_users_code_and_skip_the_plumbing() {
 }
 
 #[test]
+fn the_gpu_that_the_job_ran_on_is_chosen_and_named() {
+    let on = |device: u64, size| with(segment(0, &[(LIVE, size)]), "device", device);
+    let marker = json!({ "action": "snapshot", "addr": 0, "size": 0, "stream": 0 });
+    let file = |segments: &[Value], histories| {
+        pickle(json!({ "segments": segments, "device_traces": histories }))
+    };
+    for (file, note) in [
+        (file(&[on(0, 2), on(1, 900)], json!([[], []])), "GPU 1, the one that the job ran on"),
+        (file(&[on(0, 950), on(1, 900)], json!([[], [oom(8, 0)]])), "GPU 1, the one that ran out"),
+        (file(&[on(1, 900)], json!([[marker], [marker], [marker]])), "no history"),
+    ] {
+        let report = explain(file, &[]);
+        assert_eq!(report["peak_requested_bytes"], 900 * MIB);
+        assert!(report["warnings"][0].as_str().unwrap().contains(note), "{report}");
+    }
+}
+
+/// Three steps that each use 20 MiB beside 10 of weights and return their segment, and a failure.
+fn skipping(skipped: &[&str]) -> Vec<u8> {
+    let step = ["segment_alloc", "alloc", "free_requested", "free_completed", "segment_free"];
+    let steps = [100, 100, 200].into_iter().flat_map(|at| step.map(|action| event(action, at, 20)));
+    let start = ["segment_alloc", "alloc"].map(|action| event(action, 0, 10));
+    let mut history: Vec<_> = start.into_iter().chain(steps).chain([oom(35, 30)]).collect();
+    history.retain(|event| !skipped.iter().any(|action| event["action"] == *action));
+    snapshot(&[segment(0, &[(LIVE, 10)])], &history)
+}
+
+#[test]
+fn a_history_with_skipped_actions_gives_what_it_can_and_says_so() {
+    for (skipped, peak, warning) in [
+        (&[][..], 30, None),
+        (&["free_requested"], 30, None),
+        (&["free_completed"], 30, Some("without \"free_completed\"")),
+        (&["segment_free"], 30, Some("lacks its \"segment_free\"")),
+        (&["free_requested", "free_completed"], 10, Some("only the blocks at its end")),
+        (&["alloc"], 10, Some("only the blocks at its end")),
+        (&["segment_alloc"], 30, None),
+    ] {
+        let report = explain(skipping(skipped), &[]);
+        assert_eq!(report["peak_requested_bytes"], peak * MIB, "{skipped:?}");
+        assert_eq!(report["device_bytes"], 40 * MIB, "{skipped:?}");
+        assert_eq!(report["verdict"], "full", "{skipped:?}");
+        match (report["warnings"][0].as_str(), warning) {
+            (Some(said), Some(words)) => assert!(said.contains(words), "{said}"),
+            (said, words) => assert_eq!(said, words),
+        }
+    }
+}
+
+#[test]
+fn what_the_newest_pytorch_adds_changes_nothing() {
+    let tagged = |action, key| with(event(action, 0, 50), key, "mallocWithAddress");
+    for key in ["internal_metadata", "user_metadata"] {
+        let history = [
+            tagged("alloc", key),
+            with(event("alloc", 50, 4), "pool_id", [0, 0]),
+            tagged("free_requested", key),
+            tagged("free_completed", key),
+            with(event("annotate", 50, 0), "user_metadata", "saved"),
+        ];
+        let file = json!({
+            "segments": [segment(0, &[(FREE, 50), (LIVE, 4)])],
+            "device_traces": [history],
+            "host_segments": [segment(0, &[(LIVE, 700)])],
+            "host_traces": [event("alloc", 0, 700)],
+        });
+        let report = explain(pickle(file), &[]);
+        assert_eq!(
+            [&report["peak_requested_bytes"], &report["warnings"]],
+            [&json!(4 * MIB), &json!([])]
+        );
+    }
+    refused(
+        pickle(json!({ "segments": [], "host_segments": [segment(0, &[(LIVE, 7)])] })),
+        "pinned",
+    );
+}
+
+#[test]
 fn a_pickle_that_names_code_is_refused() {
     refused(b"\x80\x02ccollections\nOrderedDict\n)R.", "function (\"collections.OrderedDict\")");
     refused(b"\x80\x04\x8c\x08builtins\x94\x8c\x03set\x94\x93.", "function (\"builtins.set\")");
