@@ -60,7 +60,7 @@ pub(crate) struct Space {
     ranges: BTreeMap<u64, u64>,
     pub mappings: BTreeMap<u64, Mapping>,
     next_page: u64,
-    pub pages: HashMap<u64, Page>,
+    pub pages: BTreeMap<u64, Page>,
     /// Host regions by start: their length, and a count of the copies queued on them.
     pinned: BTreeMap<usize, (usize, Arc<()>)>,
 }
@@ -87,7 +87,7 @@ impl Space {
             ranges: BTreeMap::new(),
             mappings: BTreeMap::new(),
             next_page: 1,
-            pages: HashMap::new(),
+            pages: BTreeMap::new(),
             pinned: BTreeMap::new(),
         }
     }

@@ -82,9 +82,7 @@ impl Replay<'_> {
             crew.barrier.wait();
             let start = Instant::now();
             let outcome = match self.verifier {
-                None => {
-                    job.player.pass(false, |player, at, op| Ok(player.serve(at, op).map(drop)?))
-                }
+                None => job.player.pass(|player, at, op| Ok(player.serve(at, op).map(drop)?)),
                 Some(verifier) => job.verified_pass(verifier),
             };
             crew.stops.fetch_or(outcome.is_err() || budget::is_late(), Ordering::Relaxed);
@@ -120,7 +118,7 @@ impl Replay<'_> {
 impl Job<'_> {
     /// Only queues work. Waiting for any of it would hide the very faults that it looks for.
     fn verified_pass(&mut self, verifier: &dyn Verifier) -> Result<(), Halt<Stop>> {
-        self.player.pass(false, |player, index, op| {
+        self.player.pass(|player, index, op| {
             let block = &mut self.blocks[op.slot as usize];
             if op.is_free {
                 verifier.check(player.stream(op), *block)?;

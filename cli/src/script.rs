@@ -1,8 +1,8 @@
 //! One pass of a recorded job through the public raw API. Every command runs a job through here, so
 //! that they cannot disagree on what it is.
 //!
-//! A pass leaves nothing behind: it ends by freeing what is still live, oldest first, and by
-//! dropping its private pools.
+//! A pass plays the file, and then clears up: it frees what is still live, oldest first, and drops
+//! its private pools.
 
 use std::collections::BTreeMap;
 
@@ -110,7 +110,7 @@ impl<'a> Player<'a> {
         self.pools[&pool].allocate(stream, size)
     }
 
-    /// Serves what `pass` has handed out, and returns the block's address.
+    /// Serves what a pass has handed out, and returns the block's address.
     #[inline(always)]
     pub fn serve(&mut self, index: usize, op: Op) -> Result<u64, Error> {
         let slot = op.slot as usize;
@@ -131,22 +131,22 @@ impl<'a> Player<'a> {
         unsafe { self.runtime.free(address) }
     }
 
-    /// Hands each operation to `step`, which must `serve` it. The free of a leftover has the index of
-    /// its allocation.
-    pub fn pass<E: From<Error>>(
+    /// Hands each of the file's operations to `step`, which must `serve` it.
+    pub fn play<E: From<Error>>(
         &mut self,
         with_refused: bool,
         mut step: impl FnMut(&mut Self, usize, Op) -> Result<(), E>,
     ) -> Result<(), Halt<E>> {
-        let Script { trace, cues, leftovers } = self.script;
-        let mut step = |player: &mut Self, done, op| {
-            step(player, done, op).map_err(|error| Halt { done, request: None, error })
-        };
+        let Script { trace, cues, .. } = self.script;
         let mut next = 0;
         let cues = cues.iter().map(|&(at, cue)| (at, Some(cue)));
         for (done, cue) in cues.chain([(trace.ops.len(), None)]) {
             for (index, op) in (next..).zip(&trace.ops[next..done]) {
-                step(self, index, *op)?;
+                step(self, index, *op).map_err(|error| Halt {
+                    done: index,
+                    request: None,
+                    error,
+                })?;
             }
             next = done;
             let halt = |request| move |error: Error| Halt { done, request, error: error.into() };
@@ -163,10 +163,29 @@ impl<'a> Player<'a> {
                 Some(Cue::Refused(_)) | None => {}
             }
         }
-        for index in leftovers.iter().map(|index| *index as usize) {
-            step(self, index, Op { is_free: true, ..trace.ops[index] })?;
+        Ok(())
+    }
+
+    /// Likewise for the frees of what `play` has left, each with the index of its allocation.
+    pub fn clear<E>(
+        &mut self,
+        mut step: impl FnMut(&mut Self, usize, Op) -> Result<(), E>,
+    ) -> Result<(), Halt<E>> {
+        let Script { trace, leftovers, .. } = self.script;
+        for done in leftovers.iter().map(|index| *index as usize) {
+            let free = Op { is_free: true, ..trace.ops[done] };
+            step(self, done, free).map_err(|error| Halt { done, request: None, error })?;
         }
         self.pools.clear();
         Ok(())
+    }
+
+    /// Plays and clears, without the request that failed.
+    pub fn pass<E: From<Error>>(
+        &mut self,
+        mut step: impl FnMut(&mut Self, usize, Op) -> Result<(), E>,
+    ) -> Result<(), Halt<E>> {
+        self.play(false, &mut step)?;
+        self.clear(step)
     }
 }

@@ -1,6 +1,9 @@
 //! Runs a job on the mock to see what it reserves and whether it fits. Nothing here is timed.
 
-use tightfit::{ByteSize, Error, Runtime, mib};
+use std::hash::{BuildHasher, Hasher};
+
+use hashbrown::DefaultHashBuilder;
+use tightfit::{AllocatorKind, ByteSize, Error, Runtime, mib};
 
 use crate::analysis::Stuck;
 use crate::backend::{MAX_MOCK, mock_for};
@@ -70,6 +73,11 @@ impl<'a> Simulation<'a> {
         Self { script, setup: Setup::default(), with_refused: false, passes: 1 }
     }
 
+    /// Whether each block is one of the driver's.
+    fn is_drivers(self) -> bool {
+        matches!(self.setup.allocator, AllocatorKind::CudaMalloc | AllocatorKind::CudaMallocAsync)
+    }
+
     /// What every command means by "fits": `replay --limit` completes, and would also if it served
     /// the last request that failed.
     pub fn fit(self, limit: u64, task: &str) -> Result<Fit, Failure> {
@@ -78,7 +86,9 @@ impl<'a> Simulation<'a> {
             return Ok(Fit::Unknown(why));
         }
         let setup = Setup { limit: Some(limit), ..self.setup };
-        let run = |with_refused| Self { setup, with_refused, passes: PASSES, ..self }.run(task);
+        // The simulated driver never fragments, so where it places the blocks every pass is alike.
+        let passes = if self.is_drivers() { 1 } else { PASSES };
+        let run = |with_refused| Self { setup, with_refused, passes, ..self }.run(task);
         match run(true)?.fit {
             // That request changes where later blocks go, and may do so for the better.
             Fit::Yes if self.script.has_refusal() => Ok(run(false)?.fit),
@@ -117,31 +127,41 @@ impl<'a> Simulation<'a> {
     ) -> Result<Fit, Error> {
         const BATCH: usize = 1 << 14;
         let mut player = Player::new(self.script, runtime)?;
-        let bar = progress::bar(task, Some(self.script.ops() as u64 * u64::from(self.passes)));
-        let recorded = self.script.trace.ops.len();
+        let bar =
+            progress::bar(task, Some(self.script.trace.ops.len() as u64 * u64::from(self.passes)));
+        let (hashes, mut last) = (DefaultHashBuilder::default(), None);
         for pass in 1..=self.passes {
-            let mut done = 0;
-            let outcome = player.pass(self.with_refused, |player, index, op| {
+            let mut addresses = hashes.build_hasher();
+            let played = player.play(self.with_refused, |player, index, op| {
                 if budget::is_late() {
                     return Err(None);
                 }
-                player.serve(index, op)?;
-                done += 1;
-                if done <= recorded {
-                    watcher(done, runtime);
-                }
-                if done.is_multiple_of(BATCH) {
+                addresses.write_u64(player.serve(index, op)?);
+                watcher(index + 1, runtime);
+                if index.is_multiple_of(BATCH) {
                     bar.inc(BATCH as u64);
                 }
                 Ok(())
             });
-            match outcome {
+            match played {
                 Ok(()) => {}
                 Err(Halt { done, request: refusal, error: Some(Error::OutOfMemory(report)) }) => {
                     return Ok(Fit::No(Stuck { done, pass, refusal, report: *report }.into()));
                 }
                 Err(Halt { error: Some(error), .. }) => return Err(error),
                 Err(Halt { error: None, .. }) => return Ok(Fit::Unknown(budget::why_late())),
+            }
+            // A pass that has put every block where the one before did, and has not called the
+            // backend, leaves the pool as it found it. So would all that follow.
+            let state = (addresses.finish(), runtime.device_usage().map(|usage| usage.calls));
+            let is_last = last.replace(state) == Some(state) || pass == self.passes;
+            // The last frees matter only where they may call the backend, as those calls count.
+            if !is_last || self.is_drivers() || self.script.trace.streams > 1 {
+                let cleared = player.clear(|player, index, op| player.serve(index, op).map(drop));
+                cleared.map_err(|halt| halt.error)?;
+            }
+            if is_last {
+                break;
             }
         }
         Ok(Fit::Yes)

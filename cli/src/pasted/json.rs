@@ -56,7 +56,7 @@ impl Serialize for Diagnosis {
                 "live": groups.collect::<Value>(),
                 "remarks": self.remarks(),
             },
-            "warnings": message.warnings,
+            "warnings": self.warnings(),
         });
         UNKNOWN.iter().for_each(|key| report[key] = Value::Null);
         report.serialize(serializer)

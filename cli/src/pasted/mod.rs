@@ -106,6 +106,10 @@ impl Diagnosis {
         Self { verdict: message.judge(limit), message, limit, capacity }
     }
 
+    pub fn warnings(&self) -> &[String] {
+        &self.message.warnings
+    }
+
     /// The live blocks by size, if the error lists them.
     pub fn groups(&self) -> Groups<u64> {
         let blocks = &self.message.blocks;

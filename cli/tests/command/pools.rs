@@ -58,6 +58,30 @@ fn a_pool_ends_when_its_segments_are_released() {
     }
 }
 
+/// Jobs in halves of a MiB that only just fit. A free has the negative of its block's size.
+#[test]
+fn the_commands_agree_on_a_job_that_fits_only_a_fresh_pool() {
+    let jobs: [(&[i64], _); 2] = [
+        (&[12, 21, 1, 8, 6, -8, 13, 19, -19], "36MiB"),
+        (&[14, -14, 13, 10, 12, 7, 11, -13, 9, 18, 19], "44MiB"),
+    ];
+    let mut fails_late = false;
+    for (sizes, limit) in jobs {
+        let action = |size: i64| if size > 0 { "allocate" } else { "free" };
+        let row = |size: &i64| (action(*size), size.unsigned_abs() * 32, size.unsigned_abs());
+        let file = log_in(MIB / 2, sizes.iter().map(row));
+        let replayed = replay(&file, &["--limit", limit]);
+        assert_eq!(fits(file.as_bytes(), limit), replayed.status.success());
+        if let Some(place) =
+            compare(&file, &["--limit", limit])["allocators"][1]["fails_at"].as_str()
+        {
+            assert!(stderr(&replayed).contains(place), "{place}: {}", stderr(&replayed));
+            fails_late |= place.contains(", pass ");
+        }
+    }
+    assert!(fails_late, "both fit now, or fail at once: this test needs other jobs");
+}
+
 #[test]
 fn a_pool_with_a_bad_name_is_refused() {
     let file = pickle(json!([with(segment(0, &[(LIVE, 2)]), "segment_pool_id", 7)]));
