@@ -1,7 +1,7 @@
 """Measure the time and memory that the command needs for long logs, and print a Markdown table.
 
 With --worst, it runs files at and past the limits under a 3 GB cap on memory, and fails unless each
-gets an answer or a refusal within a minute.
+gets an answer or a refusal within a minute of processor time.
 
 Needs Linux and a release build: `cargo build --release -p tightfit-cli`.
 """
@@ -147,7 +147,7 @@ def worst_files(command: str, names: list[str], chosen: list[str], folder: str) 
         for name in names:
             device = ["--device=mock"] if name == "replay" else []
             run = measure([command, name, str(path), *device], CAP)
-            is_sound &= run.status in (0, 1, 2) and run.wall < 60
+            is_sound &= run.status in (0, 1, 2) and run.cpu < 60
             figures = f"{run.wall:.1f} | {run.cpu:.1f} | {run.mib:.0f} | {run.last_words}"
             print(f"| {title} | {name} | {run.status} | {figures} |", flush=True)
     if not is_sound:

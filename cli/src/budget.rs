@@ -3,6 +3,8 @@
 //! What a job costs to simulate does not show in its size: a few rows can move a terabyte of pages.
 //! So there is a clock. Simulations give up when it is late, and the report says what was not run. If
 //! there is still no report soon after, the command refuses the file.
+//!
+//! The clock counts the processor's time, so a slow pipe or a busy machine changes no answer.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::io::Write;
@@ -13,10 +15,31 @@ use crate::progress;
 use crate::trace::passed;
 
 const SIMULATING: Duration = Duration::from_secs(40);
-const IN_ALL: Duration = Duration::from_secs(57);
+const IN_ALL: Duration = Duration::from_secs(55);
+const TICK: Duration = Duration::from_millis(250);
 
 static IS_RUNNING: AtomicBool = AtomicBool::new(false);
 static IS_LATE: AtomicBool = AtomicBool::new(false);
+
+#[cfg(unix)]
+fn spent() -> Duration {
+    use rustix::time::{ClockId, clock_gettime};
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
+}
+
+/// Elsewhere the wall's time stands in.
+#[cfg(not(unix))]
+fn spent() -> Duration {
+    static START: std::sync::LazyLock<std::time::Instant> =
+        std::sync::LazyLock::new(std::time::Instant::now);
+    START.elapsed()
+}
+
+fn wait_until(time: Duration) {
+    while spent() < time {
+        std::thread::sleep(TICK);
+    }
+}
 
 /// Only the first call counts.
 pub fn start_clock() {
@@ -24,9 +47,9 @@ pub fn start_clock() {
         return;
     }
     let watch = || {
-        std::thread::sleep(SIMULATING);
+        wait_until(SIMULATING);
         IS_LATE.store(true, Ordering::Relaxed);
-        std::thread::sleep(IN_ALL - SIMULATING);
+        wait_until(IN_ALL);
         // A report that is being printed is left whole.
         let _report = std::io::stdout().lock();
         progress::note(&format!("error: {}", passed("the file takes", "a minute")));

@@ -52,13 +52,10 @@ impl Input {
 
     /// Reads it, and prints its warnings. `is_timed` starts the clock of the command's time limit.
     pub fn open(&self, is_timed: bool) -> Result<Content, Failure> {
-        let start_clock =
-            |is_due: bool| (is_due && is_timed && !self.no_limits).then(budget::start_clock);
-        // A pipe may take as long as the job that writes to it.
-        let is_file = !self.is_stdin() && self.file.is_file();
-        start_clock(is_file);
+        if is_timed && !self.no_limits {
+            budget::start_clock();
+        }
         let content = self.read().map_err(|why| self.refusal(&why))?;
-        start_clock(!is_file);
         content
             .warnings()
             .iter()

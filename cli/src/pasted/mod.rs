@@ -116,6 +116,8 @@ impl Diagnosis {
         let mut groups =
             Groups::of(blocks.iter().map(|(size, count)| (*size, size * count)), GROUPS);
         groups.top.iter_mut().for_each(|group| group.blocks = blocks[&group.key]);
+        // The list may have been shortened.
+        groups.bytes = groups.bytes.max(self.message.live.unwrap_or(0));
         groups.blocks = blocks.values().sum();
         groups
     }

@@ -181,7 +181,7 @@ impl<R: Read> Machine<R> {
         let container = self.stack[self.below(1)?];
         match &mut self.objects[container as usize] {
             Object::List(items) if !is_dict => items.append(&mut new),
-            Object::Dict(items) if is_dict && new.len() % 2 == 0 => items.append(&mut new),
+            Object::Dict(items) if is_dict && new.len().is_multiple_of(2) => items.append(&mut new),
             _ => return damaged(),
         }
         Ok(())

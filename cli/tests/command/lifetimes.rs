@@ -34,6 +34,15 @@ fn a_block_that_ends_as_it_starts_is_live_for_that_moment() {
 }
 
 #[test]
+fn what_a_spreadsheet_adds_is_not_taken_for_data() {
+    let output = replay(format!("{TABLE}Total,40,215,11000\n"), &[]);
+    assert!(figures(&output) == [6, 7000] && stderr(&output).contains("totals was left out"));
+    let grouped = "start;end;size\n900;1 100,5;1\n1.000,5;1.000.000;2\n1101;999999;4\n";
+    assert_eq!(figures(&replay(grouped, &[])), [6, 6]);
+    assert_fails(&replay("start;end;size\n2;3.500;1\n", &[]), 2, "End \"3.500\" is unclear");
+}
+
+#[test]
 fn bad_rows_are_refused_with_their_line() {
     for (row, message) in [
         ("d,5,4,1", "the block ends before it starts"),

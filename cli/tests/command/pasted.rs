@@ -162,6 +162,12 @@ fn the_dump_of_tensorflow_and_xla_is_explained() {
         );
         assert_eq!(report["advice"][0].as_str().unwrap().contains("nvidia-smi"), limit == 20);
     }
+    let clean = explain(dump(3, 8), &[]);
+    for text in [dump(3, 8).replace(' ', "\u{a0}"), dump(3, 8).replace('\n', "\x1b[0m\r\n")] {
+        assert_eq!(explain(text, &[]), clean);
+    }
+    assert_eq!(outline(&explain(json!([dump(3, 8)]).to_string(), &[])), outline(&clean));
+
     let end: Vec<_> = dump(3, 8).lines().skip(3).map(String::from).collect();
     let report = explain(end.join("\n"), &[]);
     assert_eq!(outline(&report), json!(["undecided", null, 4 * GIB, 8 * GIB]));

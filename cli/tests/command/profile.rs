@@ -49,8 +49,12 @@ fn trace(events: &[Value]) -> String {
 fn a_trace_reads_the_same_however_it_was_saved() {
     let clean = trace(&events());
     let utf16 = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let texts =
-        [clean.replace('\n', ""), clean.replace("src/", "C:\\src\\"), json!(events()).to_string()];
+    let texts = [
+        clean.replace('\n', ""),
+        format!("```json\n{clean}\n```"),
+        clean.replace("src/", "C:\\src\\"),
+        json!(events()).to_string(),
+    ];
     for file in texts.map(String::into_bytes).into_iter().chain([gzip(&clean), utf16, clean.into()])
     {
         let report = explain(file, &[]);

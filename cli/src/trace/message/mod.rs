@@ -5,6 +5,7 @@
 mod bfc;
 mod pytorch;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use super::others;
@@ -57,6 +58,9 @@ pub struct Message {
 /// More than any memory, and small enough that sums cannot overflow.
 const HUGE: u64 = 1 << 60;
 
+/// What starts a colour code, in a log that is quoted in JSON.
+const QUOTED_ESCAPE: &str = "\\u001b";
+
 /// A size at the start of `text`, such as `20.00MiB`, `0 bytes` or `512B`.
 fn size(text: &str) -> Option<u64> {
     let text = text.trim_start();
@@ -76,6 +80,22 @@ fn number(text: &str) -> Option<u64> {
 
 fn after<'a>(text: &'a str, label: &str) -> Option<&'a str> {
     text.split_once(label).map(|(_, rest)| rest)
+}
+
+/// A line without its colour codes, and with plain spaces for all that is not visible ASCII.
+fn plain(line: &[u8]) -> Cow<'_, str> {
+    let is_plain = |c: u8| matches!(c, b' '..=b'~');
+    let text = String::from_utf8_lossy(line);
+    if line.iter().all(|byte| is_plain(*byte)) && !text.contains(QUOTED_ESCAPE) {
+        return text;
+    }
+    let text = text.replace(QUOTED_ESCAPE, "\x1b");
+    let mut parts = text.split('\x1b');
+    let first = parts.next();
+    // A code ends with its first letter.
+    let rest = parts.filter_map(|part| Some(part.split_once(|c: char| c.is_ascii_alphabetic())?.1));
+    let visible = |c| if u8::try_from(c).is_ok_and(is_plain) { c } else { ' ' };
+    first.into_iter().chain(rest).flat_map(str::chars).map(visible).collect()
 }
 
 /// The errors so far.
@@ -118,10 +138,11 @@ impl Scanner {
     }
 
     pub fn add(&mut self, line: &[u8], number: u32) {
-        let text = String::from_utf8_lossy(line);
-        self.pytorch.add(&text, number, &mut self.found);
         // A log may be quoted in JSON, as in a notebook.
-        text.split("\\n").for_each(|part| self.bfc.add(part, number, &mut self.found));
+        for part in plain(line).split("\\n") {
+            self.pytorch.add(part, number, &mut self.found);
+            self.bfc.add(part, number, &mut self.found);
+        }
         if self.other.is_none() {
             self.recent.extend(line.iter().chain(b"\n"));
             if self.recent.len() > 1 << 16 {

@@ -1,7 +1,7 @@
 //! PyTorch's errors, in each wording since 2.0.
 //!
-//! Terminals, mail and issue trackers wrap the text anywhere, even within a word, and colour it. So it
-//! is matched with nothing left but its visible ASCII, and the labels below have no spaces.
+//! Terminals, mail and issue trackers wrap the text anywhere, even within a word. So it is matched
+//! without its spaces and line ends, and the labels below have none.
 
 use super::{Found, HUGE, Message, Speaker, after, number, size};
 
@@ -11,16 +11,6 @@ const ASYNC: &str = "Currentlyallocated:";
 /// The most that an error has from its start to its last figure, with a long list of processes.
 const LONGEST: usize = 4096;
 const BATCH: usize = 1 << 16;
-
-/// Where a colour code stands, such as `ESC[31m`.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Escape {
-    #[default]
-    Outside,
-    /// After a backslash, in text that is quoted in JSON.
-    Quoted,
-    Colour,
-}
 
 #[derive(Default)]
 pub struct Scanner {
@@ -106,19 +96,8 @@ fn rejected(text: &str) -> Option<Message> {
 
 impl Scanner {
     pub fn add(&mut self, line: &str, number: u32, found: &mut Found) {
-        let (start, mut escape) = (self.squeezed.len(), Escape::Outside);
-        for byte in line.bytes() {
-            escape = match (escape, byte) {
-                (_, 0x1b) => Escape::Colour,
-                (Escape::Outside, b'\\') => Escape::Quoted,
-                (Escape::Outside, _) if byte.is_ascii_graphic() => {
-                    self.squeezed.push(byte.into());
-                    Escape::Outside
-                }
-                (Escape::Colour, _) if !byte.is_ascii_alphabetic() => Escape::Colour,
-                _ => Escape::Outside,
-            };
-        }
+        let start = self.squeezed.len();
+        self.squeezed.extend(line.split([' ', '"']));
         self.lines.extend((start < self.squeezed.len()).then_some((start, number)));
         if self.squeezed.len() > BATCH {
             self.flush(LONGEST, found);

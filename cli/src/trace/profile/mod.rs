@@ -28,7 +28,12 @@ const UNSEEN_ADDRESS: u64 = 512;
 /// Whether a text that starts so is a Chrome trace.
 pub fn is_trace(head: &[u8]) -> bool {
     let has = |key: &str| find(head, key.as_bytes()).is_some();
-    match head.trim_ascii_start() {
+    // Past a comment or Markdown's fence.
+    let mut rest = head.trim_ascii_start();
+    while let [b'/' | b'#' | b'`', ..] = rest {
+        rest = rest.splitn(2, |byte| *byte == b'\n').nth(1).unwrap_or_default().trim_ascii_start();
+    }
+    match rest {
         [b'{', ..] => has("\"traceEvents\"") || has("\"deviceProperties\""),
         [b'[', rest @ ..] => rest.trim_ascii_start().starts_with(b"{") && has("\"ph\""),
         _ => false,
@@ -193,7 +198,12 @@ pub fn read(input: impl BufRead, gpu: Option<u32>, limits: Limits) -> Result<Tra
         limits.check_count(profile.kept, "calls and allocations")
     })?;
     if profile.changes.is_empty() {
-        return Err(if is_whole {
+        return Err(if profile.damaged > profile.events as usize / 10 {
+            format!(
+                "{} events are not as the profiler writes them: give its own file",
+                profile.damaged
+            )
+        } else if is_whole {
             format!(
                 "this is a Chrome trace without PyTorch's memory events. Instead, {RECORD_PROFILE}. \
                  For TensorFlow or JAX, {RECORD_XLA}"

@@ -18,6 +18,9 @@ pub(super) const LAYOUT: Layout = Layout {
     ],
 };
 
+/// How a spreadsheet labels its sums, which would pass for one more block.
+const TOTALS: [&str; 4] = ["total", "totals", "grand total", "subtotal"];
+
 /// In the order in which they take place at one time.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Edge {
@@ -47,12 +50,18 @@ fn peaks(moments: &[Moment]) -> (u128, u128) {
 
 pub fn read(table: &mut Table, text: Text<'_>, builder: &mut Builder) -> Result<(), String> {
     let (limits, mut moments, mut origin) = (text.limits, Vec::new(), None);
-    table.each_row(text, builder, |table, _, line| {
+    table.each_row(text, builder, |table, builder, line| {
+        if table.row.fields().any(|cell| TOTALS.iter().any(|word| cell.eq_ignore_ascii_case(word)))
+        {
+            builder.warn("a row of totals was left out".into());
+            return Ok(());
+        }
         let (start, size) = (table.field(0)?, size(table.field(2)?)?);
         let origin = *origin.get_or_insert_with(|| start.parse().unwrap_or(0));
-        let start = time("Start", start, origin)?;
+        let time = |column, text| time(column, text, origin, table.row.delimiter == b';');
+        let start = time("Start", start)?;
         let end = table.cell(1).filter(|end| !end.eq_ignore_ascii_case("inf"));
-        match end.map(|end| time("End", end, origin)).transpose()? {
+        match end.map(|end| time("End", end)).transpose()? {
             Some(end) if end < start => return Err("the block ends before it starts".into()),
             Some(time) => {
                 let edge = if time == start { Edge::EndAtOnce } else { Edge::End };

@@ -1,5 +1,8 @@
 //! The numbers in a table, as programs write them and as spreadsheets write them again.
 
+/// What may separate thousands, and never means anything else.
+const SPACES: [char; 4] = [' ', '\'', '\u{a0}', '\u{202f}'];
+
 fn bad_number(column: &str, text: &str, expected: &str) -> String {
     let is_rounded = text.contains(['e', 'E']) && text.replace(',', ".").parse::<f64>().is_ok();
     let is_unclear = text.split_once('.').is_some_and(|(_, decimals)| decimals.len() == 3);
@@ -31,7 +34,7 @@ pub fn size(text: &str) -> Result<u64, String> {
             .unwrap_or(text);
         // A number has one decimal point at most, so several points must be separators.
         let point = if whole.matches('.').count() > 1 { '.' } else { ',' };
-        let groups: Vec<&str> = whole.split([point, ' ', '\'', '\u{a0}', '\u{202f}']).collect();
+        let groups: Vec<&str> = whole.split(|c| c == point || SPACES.contains(&c)).collect();
         let is_grouped =
             groups.len() == 1 || (groups[0].len() <= 3 && groups[1..].iter().all(|g| g.len() == 3));
         let bytes = groups.concat().parse().ok().filter(|_| is_grouped);
@@ -40,23 +43,25 @@ pub fn size(text: &str) -> Result<u64, String> {
 }
 
 /// A moment, in any unit, counted from `origin`: nanoseconds since 1970 would not fit a float.
-pub fn time(column: &str, text: &str, origin: i64) -> Result<f64, String> {
+/// `has_semicolons` marks a table from a place where a point may separate thousands.
+pub fn time(column: &str, text: &str, origin: i64, has_semicolons: bool) -> Result<f64, String> {
     if let Ok(whole) = text.parse::<i64>() {
         return Ok((i128::from(whole) - i128::from(origin)) as f64);
     }
-    let plain = match text.split_once(',') {
-        Some((whole, rest)) if whole.len() <= 3 && whole != "0" && rest.len() == 3 => {
+    let mut plain = text.replace(SPACES, "");
+    if let Some(at) = plain.rfind(['.', ',']) {
+        let (whole, mark, rest) = (&plain[..at], &plain[at..=at], &plain[at + 1..]);
+        let may_group = rest.len() == 3 && (1..=3).contains(&whole.len()) && whole != "0";
+        if may_group && (mark == "," || has_semicolons) {
             return Err(format!(
-                "{column} {text:?} is unclear: save the table without thousands separators, and \
-                 with decimal points"
+                "{column} {text:?} is unclear: save the table without thousands separators, with \
+                 decimal points, and with commas between its columns"
             ));
         }
-        Some((whole, rest)) if !text.contains('.') && !rest.contains(',') => {
-            format!("{whole}.{rest}")
-        }
-        Some((_, rest)) if !text.contains('.') || rest.contains('.') => text.replace(',', ""),
-        _ => text.into(),
-    };
+        // The last mark is the decimal one, unless it comes twice.
+        let point = if whole.contains(mark) { "" } else { "." };
+        plain = format!("{}{point}{rest}", whole.replace(['.', ','], ""));
+    }
     let time = plain.parse::<f64>().ok().filter(|time| time.is_finite());
     time.map(|time| time - origin as f64)
         .ok_or_else(|| format!("{column} {text:?} is not a number"))
