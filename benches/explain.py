@@ -49,6 +49,17 @@ def hoarding() -> Iterator[Row]:
     return (("allocate", index << 13, 256 + index * 7919 % 4000) for index in itertools.count(1))
 
 
+def churning() -> Iterator[Row]:
+    """Eight blocks of up to 100 GiB replace each other, so that pages move at every row."""
+    sizes = [0] * 8
+    for index in itertools.count():
+        slot = index * 5 % 8
+        if sizes[slot]:
+            yield "free", slot + 1, sizes[slot]
+        sizes[slot] = (1 + index * index * 7919 % 100_003) << 20
+        yield "allocate", slot + 1, sizes[slot]
+
+
 def write(path: Path, job: Callable[[], Iterator[Row]], rows: int) -> None:
     with path.open("w") as file:
         file.write("Thread,Time,Action,Pointer,Size,Stream\n")
@@ -64,7 +75,6 @@ def repeat(path: Path, start: bytes, part: bytes, times: int, end: bytes = b"") 
 
 
 PAIR = b"allocate,0x100,4096,0\nfree,0x100,4096,0\n"
-TERABYTE = b"".join(b"%s,0x1,%d,0\n" % (action, 900 << 30) for action in (b"allocate", b"free"))
 SMALL = b"allocate,0x2,1000,0\n"
 CALL = b'{"ph":"X","cat":"cpu_op","name":"aten::mm","tid":1,"ts":1,"dur":1},\n'
 WORST: dict[str, Callable[[Path], None]] = {
@@ -75,7 +85,7 @@ WORST: dict[str, Callable[[Path], None]] = {
     "29 million failures": partial(
         repeat, start=HEADER + SMALL, part=b"allocate failure,0,4096,0\n", times=29_000_000
     ),
-    "900 GiB, a million times": partial(repeat, start=HEADER, part=TERABYTE, times=1_000_000),
+    "A million rows that move pages": partial(write, job=churning, rows=1_000_000),
     "14 million lifetimes": partial(
         repeat, start=b"start,end,size\n", part=b"1,2,3\n", times=14_000_000
     ),

@@ -137,7 +137,7 @@ impl Diagnosis {
                 advice.push(format!("To get the figures, {RECORD_XLA}."));
             }
             Err(Doubt::Silent) => advice.push("If the text was cut short, give all of it.".into()),
-            Err(Doubt::LimitHasRoom) => {}
+            Err(Doubt::LimitHasRoom) => advice.push("Leave room for more than this request.".into()),
         }
         if let Some((cap, total)) =
             message.cap.zip(message.total).filter(|(cap, total)| cap < total)

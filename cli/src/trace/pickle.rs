@@ -177,11 +177,12 @@ impl<R: Read> Machine<R> {
 
     /// Moves the objects above `height` into the container below them.
     fn extend(&mut self, height: usize, is_dict: bool) -> Result<(), String> {
-        let mut new = self.take(height);
-        let container = self.stack[self.below(1)?];
+        let floor = self.marks.last().copied().unwrap_or(0);
+        let Some(&container) = self.stack[floor..height].last() else { return damaged() };
+        let new = self.stack.drain(height..);
         match &mut self.objects[container as usize] {
-            Object::List(items) if !is_dict => items.append(&mut new),
-            Object::Dict(items) if is_dict && new.len().is_multiple_of(2) => items.append(&mut new),
+            Object::List(items) if !is_dict => items.extend(new),
+            Object::Dict(items) if is_dict && new.len().is_multiple_of(2) => items.extend(new),
             _ => return damaged(),
         }
         Ok(())
