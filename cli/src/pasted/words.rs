@@ -2,12 +2,14 @@
 
 use std::fmt;
 
-use tightfit::ByteSize;
 use tightfit::explain::Verdict;
+use tightfit::{ByteSize, mib};
 
 use super::{Diagnosis, Doubt};
 use crate::trace::{Message, RECORD_SNAPSHOT, RECORD_XLA, Speaker, printable};
 
+/// More than a CUDA context and its libraries usually take.
+const CONTEXT: u64 = mib(1536);
 /// Of a table on a terminal.
 const ROWS: usize = 10;
 
@@ -21,13 +23,13 @@ impl Diagnosis {
         }
     }
 
-    /// What is held outside the allocator, if the request would have fitted but for that. A tenth of
-    /// a device is more than a CUDA context takes.
+    /// What is held outside the allocator, if it is much and the request would have fitted but for it.
     fn crowded_out_by(&self) -> Option<u64> {
         let Message { others, live, private, requested, .. } = self.message;
         let outside = others.unwrap_or(0) + self.elsewhere().unwrap_or(0);
         let ceiling = self.message.ceiling().filter(|_| self.limit.is_none())?;
-        (outside > ceiling / 10 && live? + private + requested? <= ceiling).then_some(outside)
+        (outside > CONTEXT.max(ceiling / 10) && live? + private + requested? <= ceiling)
+            .then_some(outside)
     }
 
     pub fn headline(&self) -> &'static str {

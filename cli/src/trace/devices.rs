@@ -41,12 +41,11 @@ pub fn choose(
     let held = list(&mut devices.iter().map(held));
     match failed.or(busy) {
         Some((device, why)) => {
-            let note =
-                format!("this is GPU {device}, {why} (in use: {held}). --gpu N reads another");
+            let note = format!("this is GPU {device}, {why} (held: {held}). --gpu N reads another");
             Ok((device, Some(note)))
         }
-        None => Err(format!(
-            "{source} holds the GPUs {names}: choose one with --gpu N (in use: {held})"
-        )),
+        None => {
+            Err(format!("{source} holds the GPUs {names}: choose one with --gpu N (held: {held})"))
+        }
     }
 }

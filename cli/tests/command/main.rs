@@ -4,6 +4,8 @@ mod compare;
 mod explain;
 mod json;
 mod lifetimes;
+#[cfg(target_os = "linux")]
+mod limits;
 mod log;
 mod pasted;
 mod pools;

@@ -71,6 +71,7 @@ fn the_figures_decide_the_verdict_and_the_advice() {
     for (text, verdict, words) in [
         (pytorch([2.0, 1.0, 22.0, 0.25], ""), "full", "lacks 768 MiB"),
         (pytorch([2.0, 1.0, 16.0, 6.0], ""), "fragmented", "up to 6 GiB that lies idle"),
+        (pytorch([1.0, 0.0, 3.0, 0.0], "").replace("24.00", "4.00"), "full", "truly full"),
         (pytorch([30.0, 1.0, 16.0, 6.0], ""), "never_fits", "in the 24 GiB"),
         (pytorch([4.0, 1.0, 2.0, 0.5], others), "full", "other processes         20 GiB"),
         (pytorch([4.0, 1.0, 2.0, 0.5], others), "full", "not of the job's blocks"),
