@@ -10,9 +10,9 @@ if [ -z "${CHROMIUM:-}" ] && ! command -v chromium >/dev/null && [ "$(id -u)" = 
     apt-get update -qq
     apt-get install -y -qq --no-remove --no-install-recommends chromium fonts-dejavu-core >/dev/null
 fi
-[ -x "$python/bin/pytest" ] || {
+[ -x "$python/bin/pypdfium2" ] || {
     python3 -m venv "$python"
-    "$python/bin/pip" install --quiet playwright pytest
+    "$python/bin/pip" install --quiet playwright pytest pypdfium2
 }
 if [ -z "${TIGHTFIT_COMMAND:-}" ]; then
     cargo build --locked -p tightfit-cli

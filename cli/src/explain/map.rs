@@ -15,13 +15,21 @@ pub struct Cell {
     used: u64,
     requested: u64,
     blocks: u64,
+    /// The share of `size` in segments that hold no block. The rest is holes.
+    pub idle: u64,
     /// Of its largest block: the row in the peak's table, and whether its free is pending.
     row: Option<usize>,
-    pending: bool,
+    pub pending: bool,
     /// The size of the segment that it starts, if it starts one.
     segment: Option<u64>,
     #[serde(skip)]
     largest: u64,
+}
+
+impl Cell {
+    pub fn holes(&self) -> u64 {
+        self.size - self.used - self.idle
+    }
 }
 
 pub fn cells(peak: &Peak<'_>) -> Vec<Cell> {
@@ -39,6 +47,7 @@ pub fn cells(peak: &Peak<'_>) -> Vec<Cell> {
                 used: 0,
                 requested: 0,
                 blocks: 0,
+                idle: 0,
                 row: None,
                 pending: false,
                 segment: (start == span.0).then_some(span.1 - span.0),
@@ -47,7 +56,10 @@ pub fn cells(peak: &Peak<'_>) -> Vec<Cell> {
         }
         let cell = cells.last_mut().expect("the first piece starts a cell");
         cell.size += size;
-        let Some(block) = block else { return };
+        let Some(block) = block else {
+            cell.idle += if size == span.1 - span.0 { size } else { 0 };
+            return;
+        };
         cell.used += size;
         cell.requested += trace.ops[block as usize].size;
         cell.blocks += 1;

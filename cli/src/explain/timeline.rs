@@ -2,9 +2,10 @@
 //! column of a log rarely survives a spreadsheet.
 
 use crate::analysis::{Step, Walk};
-use crate::trace::Trace;
+use crate::trace::{SiteId, Trace};
 
-const MAX_COLUMNS: usize = 1200;
+/// Far more than a screen shows, so that zooming finds detail.
+const MAX_COLUMNS: usize = 100_000;
 
 /// Maps moments to columns. The first moment is the start of the history.
 #[derive(Clone, Copy)]
@@ -35,45 +36,75 @@ impl Scale {
 }
 
 /// A column holds the extremes of its moments, so that no spike is lost.
-#[derive(Clone, serde::Serialize)]
+#[derive(Clone, Copy)]
 pub struct Column {
-    place: String,
-    least: u64,
-    most: u64,
-    pending: u64,
-    reserved: Option<u64>,
+    /// Of its first operation in the file. The start and the end have 0.
+    pub line: u32,
+    /// Requested.
+    pub least: u64,
+    pub most: u64,
+    /// Of the allocation that reached `most`.
+    pub site: Option<SiteId>,
+    pub pending: u64,
+    /// By the original allocator, and by tightfit. 0 where that is not known.
+    pub reserved: u64,
+    pub tightfit: u64,
 }
 
-/// Those of the scale, and one more for the end.
-pub fn columns(trace: &Trace) -> Vec<Column> {
-    let scale = Scale::of(trace);
-    let mut columns: Vec<Column> = Vec::with_capacity(scale.columns);
-    let mut walk = Walk::at(trace, trace.early);
-    loop {
-        let Walk { done, requested, pending, .. } = walk;
-        if scale.column(done) == columns.len() {
-            let place =
-                if columns.is_empty() { "the start".into() } else { trace.place_of(done - 1) };
-            columns.push(Column { place, least: requested, most: 0, pending: 0, reserved: None });
-        }
-        let column = &mut columns[scale.column(done)];
-        (column.least, column.most) = (column.least.min(requested), column.most.max(requested));
-        column.pending = column.pending.max(pending);
-        column.reserved = column.reserved.max(walk.reserved());
-        // A segment belongs to the moment of the allocation that it was taken for.
-        if !walk.any(|step| matches!(step, Step::Op(_))) {
-            break;
+impl Column {
+    fn join(self, later: Self) -> Self {
+        let higher = if later.most > self.most { later } else { self };
+        Self {
+            line: self.line,
+            least: self.least.min(later.least),
+            pending: self.pending.max(later.pending),
+            reserved: self.reserved.max(later.reserved),
+            tightfit: self.tightfit.max(later.tightfit),
+            ..higher
         }
     }
-    // The cache may be emptied after the last operation, as it is before a failure.
-    let (Walk { requested, pending, .. }, reserved) = (&walk, walk.reserved());
-    let place = "the end".into();
-    columns.push(Column {
-        place,
-        least: *requested,
-        most: *requested,
-        pending: *pending,
-        reserved,
-    });
-    columns
+}
+
+pub struct Timeline {
+    /// Moments in a column.
+    pub stride: usize,
+    /// The last one is the end, after all operations.
+    pub columns: Vec<Column>,
+}
+
+impl Timeline {
+    /// `tightfit` is what tightfit reserved in each column of the trace's scale, or empty.
+    pub fn of(trace: &Trace, tightfit: &[u64]) -> Self {
+        let scale = Scale::of(trace);
+        let moment = |walk: &Walk<'_>, op: Option<usize>| Column {
+            line: op.map_or(0, |op| trace.line_of(op)),
+            least: walk.requested,
+            most: walk.requested,
+            site: op.filter(|op| !trace.ops[*op].is_free).and_then(|op| trace.site_of(op)),
+            pending: walk.pending,
+            reserved: walk.reserved().unwrap_or(0),
+            tightfit: tightfit.get(scale.column(walk.done)).copied().unwrap_or(0),
+        };
+        let mut walk = Walk::at(trace, trace.early);
+        let mut columns = vec![moment(&walk, None)];
+        // A segment belongs to the moment of the allocation that it was taken for.
+        while walk.any(|step| matches!(step, Step::Op(_))) {
+            let now = moment(&walk, Some(walk.done - 1));
+            match columns.get_mut(scale.column(walk.done)) {
+                Some(column) => *column = column.join(now),
+                None => columns.push(now),
+            }
+        }
+        // The cache may be emptied after the last operation, as it is before a failure.
+        columns.push(moment(&walk, None));
+        Self { stride: scale.stride, columns }
+    }
+
+    /// Makes one column of every `factor`.
+    pub fn coarsen(&mut self, factor: usize) {
+        let end = self.columns.pop();
+        let joined = |run: &[Column]| run.iter().copied().reduce(Column::join);
+        self.columns = self.columns.chunks(factor).filter_map(joined).chain(end).collect();
+        self.stride *= factor;
+    }
 }

@@ -1,56 +1,12 @@
-"""The page of `tightfit explain --html`, in Chromium. scripts/browser.sh runs it."""
+"""What the page says: on a screen, on a phone, on paper and without scripts."""
 
-import os
-import pickle
 import re
-import shutil
-import subprocess
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import pypdfium2
 import pytest
-from playwright.sync_api import Browser, Page, expect, sync_playwright
-
-ROOT = Path(__file__).resolve().parents[3]
-SNAPSHOT = ROOT / "traces/mlp-snapshot.pickle"
-MIB = 1 << 20
-Open = Callable[..., Page]
-
-
-@pytest.fixture(scope="session")
-def browser() -> Iterator[Browser]:
-    path = os.environ.get("CHROMIUM") or shutil.which("chromium")
-    assert path, "put chromium on PATH, or name it in CHROMIUM"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-@pytest.fixture(params=["light", "dark"])
-def scheme(request: pytest.FixtureRequest) -> str:
-    return str(request.param)
-
-
-@pytest.fixture
-def explain(browser: Browser, scheme: str, tmp_path: Path) -> Iterator[Open]:
-    """Opens a file's page. Any error, dialog or request for another file fails the test."""
-    page = browser.new_page(viewport={"width": 1120, "height": 900})
-    page.emulate_media(color_scheme="dark" if scheme == "dark" else "light")
-    out = tmp_path / "page.html"
-    noise: list[object] = []
-    page.on("pageerror", lambda error: noise.append(error))
-    page.on("console", lambda message: noise.append(message.text))
-    page.on("dialog", lambda dialog: (noise.append(dialog.message), dialog.dismiss())[1])
-    page.on("request", lambda r: noise.append(r.url) if r.url != out.as_uri() else None)
-
-    def open_page(file: Path, *options: str) -> Page:
-        command = os.environ.get("TIGHTFIT_COMMAND", ROOT / "target/debug/tightfit")
-        subprocess.run([command, "explain", file, "--html", out, *options], check=True)
-        page.goto(out.as_uri())
-        return page
-
-    yield open_page
-    page.close()
-    assert noise == []
+from playwright.sync_api import Page, expect
+from support import LONG_LOG, MIB, SNAPSHOT, Open, alloc, log, point, snapshot
 
 
 def luminance(page: Page, selector: str, style: str) -> float:
@@ -59,73 +15,99 @@ def luminance(page: Page, selector: str, style: str) -> float:
     return float(sum(c * w for c, w in zip(channels, [0.2126, 0.7152, 0.0722], strict=True)))
 
 
-def test_it_follows_the_colour_scheme_and_stays_legible(explain: Open, scheme: str) -> None:
-    page = explain(SNAPSHOT)
+@pytest.mark.parametrize("dark", [False, True])
+def test_it_follows_the_colour_scheme_and_stays_legible(explain: Open, dark: bool) -> None:
+    page = explain(SNAPSHOT, dark=dark)
     ground = luminance(page, "body", "backgroundColor")
-    assert ground < 0.1 if scheme == "dark" else ground > 0.9
+    assert ground < 0.1 if dark else ground > 0.9
     for selector, style in [("h1", "color"), ("td", "color"), ("dt", "color"), ("text", "fill")]:
         low, high = sorted([ground, luminance(page, selector, style)])
         assert (high + 0.05) / (low + 0.05) >= 4.5, selector
 
 
-def test_it_shows_the_verdict_the_curves_and_the_sites(explain: Open) -> None:
+def test_it_draws_the_curves_in_their_order(explain: Open) -> None:
     page = explain(SNAPSHOT)
-    expect(page.locator("h1")).to_have_text("A request could never fit")
-    expect(page.locator("#summary")).to_contain_text("4 TiB could never fit")
-    expect(page.locator("tbody tr").first).to_contain_text("linear.py:134 forward")
     requested, original, tightfit = (
-        page.locator(f"[data-series='{name}']").evaluate("e => e.getBBox().y")
-        for name in ["requested", "originally reserved", "tightfit reserves"]
+        page.locator(f".curve.{key}").evaluate("e => e.getBBox().y")
+        for key in ["most", "reserved", "tightfit"]
     )
     assert original < tightfit < requested
-    expect(page.locator("#map [data-row]:not([data-row=hole])")).to_have_count(24)
 
 
-def test_hovering_gives_details(explain: Open) -> None:
-    page = explain(SNAPSHOT)
-    tip = page.locator("#tip")
-    expect(tip).to_be_hidden()
-    page.locator("#timeline").hover()
-    expect(tip).to_contain_text(re.compile(r"At event \d+requested: .*MiBoriginally reserved: "))
-    page.locator("#map [data-row='1'] rect").first.hover()
-    expect(tip).to_contain_text(re.compile(r"78.12 MiB at 0x7f\w+train.py:10 .*activation.py"))
-    page.locator("tbody tr").first.hover()
-    expect(tip).to_contain_text("container.py:253 forward")
-    expect(page.locator("#map [data-row]:not(.dim)")).to_have_count(3)
-    page.locator("h1").hover()
-    expect(tip).to_be_hidden()
+def test_without_scripts_only_the_charts_are_missing(explain: Open) -> None:
+    page = explain(SNAPSHOT, reader="no scripts")
+    expect(page.locator("h1")).to_have_text("A request could never fit")
+    page.locator("tbody summary").first.click()
+    shown = page.inner_text("body")
+    for words in ["4 TiB could never fit", "346.00 MiB", "container.py:253", "need JavaScript"]:
+        assert words in shown
+    expect(page.locator("button:visible, svg:visible")).to_have_count(0)
 
 
-def test_names_stay_text(explain: Open, tmp_path: Path) -> None:
-    name = "</script><img src=x onerror=alert(1)><!--<script>{data}&amp;"
-    frames = [{"filename": f"{name}.py", "line": 1, "name": name}]
-    history = [
-        {"action": "alloc", "addr": MIB, "size": MIB, "frames": frames},
-        {"action": name},
-        {"action": "oom", "size": MIB, "device_free": 0, "frames": frames},
-    ]
-    file = tmp_path / "<img src=x onerror=alert(2)>.pickle"
-    file.write_bytes(pickle.dumps({"segments": [], "device_traces": [history]}))
-    page = explain(file)
+@pytest.mark.parametrize("reader", ["desktop", "no scripts"])
+def test_names_stay_text(explain: Open, tmp_path: Path, reader: str) -> None:
+    name = "\"'></script><img src=x onerror=alert(1)><!--<script>&amp;"
+    block = alloc(MIB, MIB, ("a.py", 1, name))
+    history = [block, {"action": name}, block | {"action": "oom", "device_free": 0}]
+    file = snapshot(tmp_path / "<img src=x onerror=alert(2)>.pickle", history)
+    page = explain(file, reader=reader)
     expect(page.locator("#name")).to_have_text(file.name)
-    expect(page.locator("td").first).to_have_text(f"{name}.py:1 {name}")
-    expect(page.locator("#remarks")).to_contain_text(name)
-    for target in ["#map [data-row] rect", "tbody tr"]:
-        page.locator(target).first.hover()
-        expect(page.locator("#tip")).to_contain_text(name)
+    assert page.title().startswith(file.name)
+    for selector in ["#remarks", "tbody .name", "tbody li", ".moment.failure summary"]:
+        expect(page.locator(selector)).to_contain_text(name)
+    if reader == "desktop":
+        for chart in [".timeline .plot", ".map .plot"]:
+            page.mouse.move(*point(page.locator(chart), 0.4))
+            expect(page.locator("#tip")).to_contain_text(name)
     expect(page.locator("img")).to_have_count(0)
+    expect(page.locator("script")).to_have_count(1)
 
 
-def test_a_long_log_fits_a_narrow_window(explain: Open) -> None:
-    page = explain(ROOT / "traces/gpt2-varlen.csv.gz", "--limit", "12GiB")
-    expect(page.locator("#timeline")).to_contain_text("device: 12 GiB")
-    expect(page.locator("#timeline")).to_contain_text("peak, failure")
-    page.set_viewport_size({"width": 380, "height": 700})
-    expect(page.locator("#timeline")).not_to_contain_text("in order")
-    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+def test_a_line_is_said_to_be_the_logs(explain: Open) -> None:
+    shown = explain(*LONG_LOG).inner_text(".timeline")
+    assert set(re.findall(r"line \d+.{0,11}", shown)) == {"line 35071 of the log"}
+
+
+def test_the_map_agrees_with_the_card_about_holes(explain: Open) -> None:
+    page = explain(SNAPSHOT)
+    expect(page.locator(".map h2")).to_contain_text("original run")
+    expect(page.locator(".cards > div", has_text="holes")).to_contain_text("31.99 MiB")
+    expect(page.locator(".map .legend")).to_contain_text("holes: 31.99 MiBempty segments: 182 MiB")
+    widths = "all => all.reduce((sum, e) => sum + e.getBBox().width, 0)"
+    holes, idle = (page.locator(f".fill.{k} rect").evaluate_all(widths) for k in ["hole", "idle"])
+    assert holes / idle == pytest.approx(31.99 / 182, rel=0.01)
+
+
+def test_a_phone_gives_names_the_whole_width(explain: Open) -> None:
+    page = explain(SNAPSHOT, reader="phone")
+    page.locator("tbody summary").first.tap()
+    expect(page.locator("tbody li").first).to_be_visible()
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert min(page.locator("tbody th").evaluate_all("all => all.map(e => e.offsetWidth)")) > 320
+
+
+def test_print_has_whole_charts_with_their_keys_and_the_stacks(explain: Open) -> None:
+    sheets = list(pypdfium2.PdfDocument(explain(SNAPSHOT, dark=True).pdf(format="A4")))
+    words = " ".join(sheet.get_textpage().get_text_bounded() for sheet in sheets)
+    assert "container.py:253" in words and "Copy" not in words
+
+    def colours(text: str, left: float, right: float, below: float = 0) -> set[bytes]:
+        """In a row of pixels, placed in points from where the text starts."""
+        sheet = next(s for s in sheets if s.get_textpage().search(text).get_next())
+        start, _ = sheet.get_textpage().search(text).get_next()
+        x, bottom, _, top = sheet.get_textpage().get_charbox(start, loose=True)
+        image = sheet.render(rev_byteorder=True)
+        row = round(sheet.get_height() - (bottom + top) / 2 + below) * image.stride
+        columns = range(round(x + left), min(image.width, round(x + right)))
+        return {bytes(image.buffer[row + image.n_channels * at :][:3]) for at in columns}
+
+    blue, purple, red = (bytes.fromhex(colour) for colour in ["3572c6", "9566c9", "bf2e2e"])
+    assert blue in colours("train.py:10", -14, 0)
+    # The failed request's bar is at the timeline's right edge, and a purple block ends the map.
+    assert red in colours("All 167 operations", 500, 600, below=80)
+    assert purple in colours("Where the job's own allocator", 500, 600, below=-16)
 
 
 def test_a_job_with_nothing_live_still_draws(explain: Open, tmp_path: Path) -> None:
-    file = tmp_path / "log.csv"
-    file.write_text("Action,Pointer,Size,Stream\nallocate failure,(nil),4096,0\n")
-    expect(explain(file).locator("#timeline")).to_contain_text("failure")
+    page = explain(log(tmp_path / "log.csv", [("allocate failure", 0, 4096)]))
+    expect(page.locator(".timeline .plot")).to_contain_text("failure: +4 KiB")
