@@ -33,6 +33,15 @@ fn identity(path: &Path) -> Option<PathBuf> {
 }
 
 impl Input {
+    /// Another file, to be read in the same way.
+    pub fn beside(&self, file: &Path) -> Result<Self, Failure> {
+        let other = Self { file: file.into(), ..*self };
+        if self.is_stdin() && other.is_stdin() {
+            return Err(Failure::Input("only one of the two files can be standard input".into()));
+        }
+        Ok(other)
+    }
+
     fn is_stdin(&self) -> bool {
         self.file == Path::new("-")
     }

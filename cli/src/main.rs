@@ -27,7 +27,7 @@ use clap::{Args, Parser, Subcommand, value_parser};
 
 use backend::{Backend, Choice};
 use compare::Comparison;
-use explain::Explanation;
+use explain::{Difference, Explanation};
 use failure::Failure;
 use input::Input;
 use pasted::Diagnosis;
@@ -101,6 +101,9 @@ struct StudyArgs {
 struct ExplainArgs {
     #[command(flatten)]
     study: StudyArgs,
+    /// Show what changed, by site, in this later recording of the job
+    #[arg(long, value_name = "AFTER")]
+    against: Option<PathBuf>,
     /// Also write a self-contained page to this file
     #[arg(long, value_name = "OUT", value_parser = PathBufValueParser::new().try_map(page_file))]
     html: Option<PathBuf>,
@@ -130,9 +133,34 @@ fn render(report: &(impl Display + serde::Serialize), as_json: bool) -> String {
     }
 }
 
-fn explain(ExplainArgs { study, html }: &ExplainArgs) -> Result<String, Failure> {
-    if html.as_ref().is_some_and(|out| study.input.is_same_file(out)) {
+fn write_page(out: &Path, page: String) -> Result<(), Failure> {
+    std::fs::write(out, page)
+        .map_err(|error| Failure::Input(format!("cannot write {}: {error}", out.display())))
+}
+
+fn explain_against(
+    study: &StudyArgs,
+    after: &Input,
+    html: Option<&Path>,
+) -> Result<String, Failure> {
+    let (old, new) = (study.input.load()?, after.load()?);
+    let difference =
+        Difference::of(Explanation::of(&old, study.limit)?, Explanation::of(&new, study.limit)?);
+    if let Some(out) = html {
+        write_page(out, difference.page([study.input.name(), after.name()]))?;
+    }
+    Ok(render(&difference, study.json))
+}
+
+fn explain(ExplainArgs { study, against, html }: &ExplainArgs) -> Result<String, Failure> {
+    let after = against.as_deref().map(|file| study.input.beside(file)).transpose()?;
+    let is_input =
+        |out: &Path| after.iter().chain([&study.input]).any(|file| file.is_same_file(out));
+    if html.as_deref().is_some_and(is_input) {
         return Err(Failure::Input("--html would overwrite the input: give another name".into()));
+    }
+    if let Some(after) = &after {
+        return explain_against(study, after, html.as_deref());
     }
     let trace = match study.input.open(true)? {
         Content::Trace(trace) => trace,
@@ -142,8 +170,7 @@ fn explain(ExplainArgs { study, html }: &ExplainArgs) -> Result<String, Failure>
     };
     let explanation = Explanation::of(&trace, study.limit)?;
     if let Some(out) = html {
-        std::fs::write(out, explanation.page(&study.input.name()))
-            .map_err(|error| Failure::Input(format!("cannot write {}: {error}", out.display())))?;
+        write_page(out, explanation.page(&study.input.name()))?;
     }
     Ok(render(&explanation, study.json))
 }

@@ -1,6 +1,7 @@
 //! Where the blocks and the holes lay at one moment, at the original allocator's addresses.
 
 use super::Walk;
+use crate::trace::{Owner, PoolId};
 
 #[derive(Clone, Copy)]
 pub struct Piece {
@@ -89,6 +90,29 @@ impl<'a> Layout<'a> {
             }
             visit((next, span.1), None, span);
         }
+    }
+
+    /// Each hole, with the owner of its segment.
+    pub fn for_each_hole(&self, mut visit: impl FnMut(Piece, Owner)) {
+        let owner = |piece: Piece| self.walk.segments.as_ref()?.owner_at(piece.start);
+        self.for_each(|piece| {
+            if piece.block.is_none() {
+                visit(piece, owner(piece).unwrap_or_default());
+            }
+        });
+    }
+
+    /// What is free in private pools other than `own`, and the part of it that shares a segment with
+    /// a block.
+    pub fn private(&self, own: Option<PoolId>) -> (u64, u64) {
+        let (mut all, mut trapped) = (0, 0);
+        self.for_each_hole(|Piece { size, span, .. }, owner| {
+            if owner.pool.is_some() && owner.pool != own {
+                all += size;
+                trapped += if size < span.1 - span.0 { size } else { 0 };
+            }
+        });
+        (all, trapped)
     }
 
     /// The largest hole, and the bytes of all holes that share a segment with a block.

@@ -1,12 +1,17 @@
 //! Gathers from a trace the figures that a verdict rests on. It runs no allocator.
 
+mod history;
 mod layout;
+mod lives;
+mod rise;
 mod shortage;
+mod steps;
 mod walk;
 
+pub use history::History;
 pub use layout::{Layout, Piece};
 pub use shortage::{Incident, Stuck, capacity};
-use tightfit::explain::{Evidence, Groups, Growth};
+use tightfit::explain::{Evidence, Groups};
 pub use walk::{Step, Walk};
 
 use crate::trace::{SiteId, Trace};
@@ -17,7 +22,7 @@ const GROUPS: usize = 100;
 const MAX_PEAK: u64 = 1 << 60;
 
 /// What the blocks of a group have in common.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Key {
     Site(SiteId),
     Size(u64),
@@ -26,7 +31,8 @@ pub enum Key {
 impl Key {
     pub fn of(trace: &Trace, block: u32) -> Self {
         let block = block as usize;
-        trace.site_of(block).map_or(Self::Size(trace.ops[block].size), Self::Site)
+        let line = |site| Self::Site(trace.site(site).first);
+        trace.site_of(block).map_or(Self::Size(trace.ops[block].size), line)
     }
 }
 
@@ -70,33 +76,25 @@ impl<'a> Peak<'a> {
         Self { groups: group(trace, walk.blocks().collect()), walk, most_reserved, trapped }
     }
 
-    pub fn evidence(&self, incident: Option<&Incident>, growth: Option<Growth>) -> Evidence {
+    pub fn evidence(&self, incident: Option<&Incident>, history: &History) -> Evidence {
+        let (walk, holes) = (&self.walk, self.trapped.unwrap_or(0));
+        // No allocator may lend out what a private pool keeps.
+        let (private, private_holes) = match &walk.segments {
+            Some(segments) if segments.private_bytes() > 0 => Layout::of(walk).private(None),
+            _ => (0, 0),
+        };
         // An expandable segment can give back the pages of its holes.
-        let trapped = self.trapped.filter(|_| !self.walk.trace.is_expandable).unwrap_or(0);
-        let shortage = incident.map(|incident| incident.shortage);
-        Evidence { shortage, growth, live: self.walk.live(), pending: self.walk.pending, trapped }
-    }
-}
-
-/// Steady growth within the first `end` operations, and the blocks that it consists of.
-pub fn growth(trace: &Trace, end: usize) -> Option<(Growth, Groups<Key>)> {
-    let all = trace.ops.get(trace.early..end)?.iter().filter(|op| !op.is_free).count() as u64;
-    // A job that ends by freeing everything has leaked all the same.
-    let allocations = all - all / 100;
-    let points = Growth::points(allocations);
-    let (mut walk, mut seen, mut peak) = (Walk::at(trace, trace.early), 0, 0);
-    let (mut floors, mut born) = ([u64::MAX; 5], 0..0);
-    while seen < allocations {
-        seen += u64::from(matches!(walk.next()?, Step::Op(op) if !op.is_free));
-        peak = walk.live().max(peak);
-        for (floor, point) in floors.iter_mut().zip(points) {
-            *floor = if seen >= point { walk.live().min(*floor) } else { *floor };
+        let trapped =
+            if walk.trace.is_expandable { 0 } else { holes.saturating_sub(private_holes) };
+        let used = walk.requested.saturating_add(trapped).saturating_add(private);
+        Evidence {
+            shortage: incident.map(|incident| incident.shortage),
+            growth: history.growth.as_ref().map(|(growth, _)| *growth),
+            steps: Some(history.steps),
+            live: walk.live(),
+            pending: walk.pending,
+            trapped,
+            idle: self.trapped.and(self.most_reserved).unwrap_or(0).saturating_sub(used),
         }
-        born.start = if seen <= points[0] { walk.done } else { born.start };
-        born.end = if seen <= points[4] { walk.done } else { born.end };
     }
-    let is_kept = |block: &u32| born.contains(&(*block as usize)) && !walk.is_pending(*block);
-    let growth =
-        Growth::of(allocations, floors, walk.blocks().filter(is_kept).count() as u64, peak)?;
-    Some((growth, group(trace, walk.blocks().filter(is_kept).collect())))
 }

@@ -1,10 +1,10 @@
 //! Chooses the failure to explain, and works out how much memory there was.
 
-use tightfit::explain::Shortage;
-use tightfit::{OutOfMemory, mib};
+use tightfit::explain::{Groups, Shortage};
+use tightfit::{ByteSize, OutOfMemory, mib};
 
-use super::{Layout, Step, Walk};
-use crate::trace::{Mark, Refusal, SiteId, Trace};
+use super::{Key, Layout, Step, Walk, group};
+use crate::trace::{Mark, Owner, Refusal, SiteId, Trace};
 
 /// PyTorch rounds a request up by at most this much before it asks the driver.
 const SEGMENT_ROUNDING: u64 = mib(20);
@@ -28,6 +28,44 @@ impl Stuck {
     }
 }
 
+/// A free block that was large enough for a request, and could not serve it.
+pub struct Foreign {
+    size: u64,
+    owner: Owner,
+    asker: Owner,
+}
+
+impl Foreign {
+    /// Says whose it is.
+    pub fn remark(&self, trace: &Trace) -> String {
+        let why = match self.owner.pool {
+            Some(pool) if self.owner.pool != self.asker.pool => format!(
+                "belongs to the private pool {}, which serves only its own graphs or allocations",
+                trace.pool_name(pool)
+            ),
+            None if self.asker.pool.is_some() => {
+                "belongs to the ordinary pool, and the request to a private pool".into()
+            }
+            _ if self.owner.stream != self.asker.stream => {
+                "belongs to another stream, and PyTorch keeps each stream's segments apart".into()
+            }
+            _ => "lies in a segment for requests of another size: PyTorch keeps those up to 1 MiB \
+                  apart, and those above max_split_size_mb"
+                .into(),
+        };
+        format!("A free block of {} is large enough, but it {why}.", ByteSize(self.size))
+    }
+
+    pub fn advice(&self) -> String {
+        let how = match () {
+            () if self.owner.pool != self.asker.pool => "Allocate both from one pool",
+            () if self.owner.stream != self.asker.stream => "Allocate both on one stream",
+            () => "Free what shares that block's segment, or leave max_split_size_mb unset",
+        };
+        format!("{how}, which would put {} within the request's reach.", ByteSize(self.size))
+    }
+}
+
 /// A request that failed, or that would fail under the limit.
 pub struct Incident {
     pub shortage: Shortage,
@@ -37,6 +75,7 @@ pub struct Incident {
     pub place: String,
     pub site: Option<SiteId>,
     pub is_recorded: bool,
+    pub whose: Option<Foreign>,
 }
 
 impl Incident {
@@ -55,18 +94,21 @@ impl Incident {
             margin: capacity / 100,
             live: walk.live(),
             pending: walk.pending,
+            private: 0,
             largest_free_block: None,
             ruling: None,
         };
         let is_recorded = refusal.is_some();
-        Self { shortage, position: walk.position(), done, place, site, is_recorded }
+        Self { shortage, position: walk.position(), done, place, site, is_recorded, whose: None }
     }
 
     pub fn of_tightfit(trace: &Trace, stuck: &Stuck) -> Self {
         let mut walk = Walk::new(trace);
         while walk.done < stuck.done && walk.next().is_some() {}
         let incident = Self::at(&walk, stuck.refusal, stuck.report.ceiling);
-        let (shortage, place) = (Shortage::from(&stuck.report), stuck.place(trace));
+        let (mut shortage, place) = (Shortage::from(&stuck.report), stuck.place(trace));
+        // The mock's streams are never busy, so only private pools hold memory back.
+        shortage.private = std::mem::take(&mut shortage.pending);
         Self { shortage, place, is_recorded: false, ..incident }
     }
 
@@ -86,33 +128,51 @@ impl Incident {
                     }
                 }
                 (Step::Mark(Mark::Refused(refusal)), _) => {
-                    recorded = Self::recorded(&walk, refusal, limit, most_held);
+                    recorded = Some((Self::recorded(&walk, refusal, limit, most_held), refusal));
                 }
                 _ => {}
             }
             walk.next();
         }
-        let mut incident = recorded.or(crowded)?;
-        if incident.is_recorded && trace.segments.is_some() {
-            let (largest, _) = Layout::of(&Walk::at(trace, incident.position)).holes();
-            incident.shortage.largest_free_block = Some(largest);
+        let Some(((mut incident, device), refusal)) = recorded else { return crowded };
+        if trace.segments.is_some() {
+            incident.survey(trace, refusal);
         }
-        Some(incident)
+        // A limit that is more than the device had may make room.
+        let Shortage { live, pending, private, requested, .. } = incident.shortage;
+        let needed = (live + pending).saturating_add(private).saturating_add(requested);
+        let has_room = limit.zip(device).is_some_and(|(limit, had)| limit > had && limit >= needed);
+        if has_room { crowded } else { Some(incident) }
     }
 
-    /// `None` if the limit is more than the device had, and makes room.
+    /// Looks at what was free when the request failed, and whose it was.
+    fn survey(&mut self, trace: &Trace, refusal: Refusal) {
+        let walk = Walk::at(trace, self.position);
+        let layout = Layout::of(&walk);
+        let asker = Owner { stream: refusal.stream, pool: refusal.pool };
+        let mut largest = (0, Owner::default());
+        layout.for_each_hole(|hole, owner| largest = largest.max((hole.size, owner)));
+        let (size, owner) = largest;
+        self.shortage.largest_free_block = Some(size);
+        self.shortage.private = layout.private(refusal.pool).0;
+        self.whose = (size > 0 && size >= refusal.size).then_some(Foreign { size, owner, asker });
+    }
+
+    /// The blocks that the program held.
+    pub fn live(&self, trace: &Trace) -> Groups<Key> {
+        let walk = Walk::at(trace, self.position);
+        group(trace, walk.blocks().filter(|block| !walk.is_pending(*block)).collect())
+    }
+
+    /// With the size of the device, if the file records it.
     fn recorded(
         walk: &Walk<'_>,
         refusal: Refusal,
         limit: Option<u64>,
         most_held: u64,
-    ) -> Option<Self> {
+    ) -> (Self, Option<u64>) {
         let held = walk.requested.max(walk.reserved().unwrap_or(0));
         let device = refusal.device_free.map(|free| held.saturating_add(free));
-        let has_room = |limit| walk.requested.saturating_add(refusal.size) <= limit;
-        if limit.zip(device).is_some_and(|(limit, device)| limit > device && has_room(limit)) {
-            return None;
-        }
         // If the driver had room, the job ran into a cap of its own, which the file does not show.
         let needed = refusal.size.saturating_add(SEGMENT_ROUNDING);
         let known = limit.or(device.filter(|_| refusal.device_free < Some(needed)));
@@ -120,7 +180,7 @@ impl Incident {
         if known.is_none() {
             (incident.shortage.is_capacity_known, incident.shortage.margin) = (false, 0);
         }
-        Some(incident)
+        (incident, device)
     }
 }
 

@@ -2,10 +2,21 @@
 
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
-use tightfit::explain::{Groups, Verdict};
+use tightfit::explain::{Groups, Pattern, Verdict};
 
 use super::Explanation;
 use crate::analysis::Key;
+
+fn pattern_name(pattern: Pattern) -> &'static str {
+    match pattern {
+        Pattern::Leak => "leak",
+        Pattern::Piles => "piles",
+        Pattern::Slight => "slight",
+        Pattern::OnePass => "one_pass",
+        Pattern::Lengthening => "lengthening",
+        Pattern::Irregular => "irregular",
+    }
+}
 
 impl Explanation<'_> {
     pub(super) fn verdict_name(&self) -> &'static str {
@@ -14,6 +25,7 @@ impl Explanation<'_> {
             Verdict::Full => "full",
             Verdict::Fragmented => "fragmented",
             Verdict::PendingFrees => "pending_frees",
+            Verdict::IdleCache => "idle_cache",
             Verdict::Leak => "leak",
             Verdict::Healthy => "healthy",
             _ => "undecided",
@@ -49,13 +61,23 @@ impl Serialize for Explanation<'_> {
                 "largest_free_block_bytes": incident.shortage.largest_free_block,
             })
         });
-        let growth = self.evidence.growth.zip(self.kept.as_ref()).map(|(growth, kept)| {
-            json!({ "from_bytes": growth.from, "to_bytes": growth.to, "kept": self.groups(kept) })
+        let growth = self.history.growth.as_ref().map(|(growth, kept)| {
+            json!({
+                "pattern": pattern_name(growth.pattern),
+                "from_bytes": growth.from,
+                "to_bytes": growth.to,
+                "rises": growth.rises,
+                "bursts": growth.bursts,
+                "kept": self.groups(kept),
+            })
         });
+        let advice = self.advice();
         let rerun = self.rerun.as_ref().ok();
         let report = json!({
             "verdict": self.verdict_name(),
-            "summary": format!("{}. {}", self.evidence.headline(), self.evidence),
+            "summary": format!("{}. {} {}", self.headline(), self.summary(), advice.join(" ")),
+            "advice": advice,
+            "steps": self.history.steps,
             "device_bytes": self.capacity,
             "failure": failure,
             "failed_requests": self.trace.refusals().count(),

@@ -1,14 +1,18 @@
 //! `tightfit explain`: a verdict on a recorded job, as text, as JSON and as a page.
 
+mod advice;
+mod against;
 mod json;
 mod map;
 mod page;
+mod pairs;
 mod text;
 mod timeline;
 
-use tightfit::explain::{Evidence, Groups};
+pub use against::Difference;
+use tightfit::explain::Evidence;
 
-use crate::analysis::{self, Incident, Key, Peak};
+use crate::analysis::{self, History, Incident, Peak};
 use crate::failure::Failure;
 use crate::progress;
 use crate::script::Script;
@@ -31,8 +35,7 @@ pub struct Explanation<'a> {
     incident: Option<Incident>,
     evidence: Evidence,
     peak: Peak<'a>,
-    /// The blocks that the growth consists of.
-    kept: Option<Groups<Key>>,
+    history: History,
     /// Or why there is none.
     rerun: Result<Rerun, String>,
 }
@@ -71,11 +74,10 @@ impl<'a> Explanation<'a> {
             incident = incident.or(fit.stuck().map(|stuck| Incident::of_tightfit(trace, stuck)));
         }
         let bar = progress::bar("analysing", Some(2));
-        let end = incident.as_ref().map_or(trace.ops.len(), |incident| incident.done);
-        let (growth, kept) = analysis::growth(trace, end).unzip();
+        let history = History::of(trace, incident.as_ref().map(|incident| incident.done));
         bar.inc(1);
         let peak = Peak::of(trace);
-        let evidence = peak.evidence(incident.as_ref(), growth);
-        Ok(Self { trace, capacity, incident, evidence, peak, kept, rerun })
+        let evidence = peak.evidence(incident.as_ref(), &history);
+        Ok(Self { trace, capacity, incident, evidence, peak, history, rerun })
     }
 }

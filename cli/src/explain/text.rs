@@ -12,6 +12,29 @@ use crate::analysis::Key;
 const ROWS: usize = 10;
 
 impl Explanation<'_> {
+    pub(super) fn headline(&self) -> &'static str {
+        self.evidence.headline()
+    }
+
+    /// What the verdict rests on.
+    pub(super) fn summary(&self) -> String {
+        let whose = self.incident.as_ref().and_then(|incident| incident.whose.as_ref());
+        match whose {
+            Some(whose) => format!("{} {}", self.evidence.figures(), whose.remark(self.trace)),
+            None => self.evidence.figures(),
+        }
+    }
+
+    /// A place, in words that cannot be taken for a line of source.
+    pub(super) fn within_file(&self, place: &str) -> String {
+        let format = self.trace.format;
+        let (place, pass) = place.split_at(place.find(',').unwrap_or(place.len()));
+        match place.starts_with(format.unit()) {
+            true => format!("{place} of {}{pass}", format.source()),
+            false => format!("{place}{pass}"),
+        }
+    }
+
     pub(super) fn name(&self, key: &Key) -> String {
         match *key {
             Key::Site(site) => self.trace.site(site).to_string(),
@@ -24,7 +47,7 @@ impl Explanation<'_> {
 
     /// Those that have rows, with their titles. The peak's comes first.
     pub(super) fn tables(&self) -> impl Iterator<Item = (&'static str, &Groups<Key>)> {
-        let kept = self.kept.iter().map(|kept| (Growth::TITLE, kept));
+        let kept = self.history.growth.iter().map(|(_, kept)| (Growth::TITLE, kept));
         let all = [("Live at the peak", &self.peak.groups)].into_iter().chain(kept);
         all.filter(|(_, groups)| groups.blocks > 0)
     }
@@ -37,7 +60,7 @@ impl Explanation<'_> {
             let site = incident.site.map(|site| format!(", from {}", self.trace.site(site)));
             remarks.push(format!(
                 "The request {verb} at {}{}.",
-                incident.place,
+                self.within_file(&incident.place),
                 site.unwrap_or_default()
             ));
             if self.capacity.is_none() {
@@ -49,7 +72,8 @@ impl Explanation<'_> {
             let count = self.trace.refusals().count();
             let is_explained = self.incident.as_ref().is_some_and(|known| known.is_recorded);
             if count > 1 || !is_explained {
-                let (size, place) = (ByteSize(last.size), self.trace.place(last.line));
+                let (size, place) =
+                    (ByteSize(last.size), self.within_file(&self.trace.place(last.line)));
                 remarks.push(format!(
                     "Failed requests in the file: {count}. The last is for {size}, at {place}."
                 ));
@@ -104,8 +128,10 @@ impl Explanation<'_> {
 
 impl fmt::Display for Explanation<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}.\n{}", self.evidence.headline(), self.evidence)?;
+        writeln!(f, "{}.\n{}", self.headline(), self.summary())?;
         self.remarks().iter().try_for_each(|remark| writeln!(f, "{remark}"))?;
+        writeln!(f, "\nWhat to do:")?;
+        self.advice().iter().try_for_each(|advice| writeln!(f, "- {advice}"))?;
         for [label, value, comment] in self.figures() {
             write!(f, "\n{label:<24}{value} ({comment})")?;
         }

@@ -7,7 +7,8 @@ use super::Diagnosis;
 use crate::trace::Speaker;
 
 /// The keys that only a history can fill.
-const UNKNOWN: [&str; 8] = [
+const UNKNOWN: [&str; 9] = [
+    "steps",
     "growth",
     "peak_requested_bytes",
     "pending_at_peak_bytes",

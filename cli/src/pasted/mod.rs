@@ -88,6 +88,7 @@ impl Message {
             margin: capacity / 100,
             live,
             pending: 0,
+            private: 0,
             largest_free_block: self.largest_free,
             ruling: None,
         };

@@ -7,10 +7,12 @@ mod frame;
 
 use std::fmt;
 use std::num::NonZeroU32;
+use std::sync::Arc;
 
 pub use frame::Frame;
 use frame::{Origin, parts};
 use hashbrown::HashMap;
+use tightfit::explain::Scope;
 
 use super::pickle::Value;
 
@@ -19,6 +21,8 @@ const KEPT_FRAMES: usize = 512;
 /// Once the sites hold this many frames together, a new one keeps only the few that follow.
 const ALL_FRAMES: usize = 1 << 20;
 const FEW_FRAMES: usize = 4;
+/// Stacks of so many frames in all are known when they come again.
+const REMEMBERED_FRAMES: usize = 1 << 23;
 /// Of a site's file, and of its function.
 const NAME_CHARS: usize = 60;
 /// The most folders that a name takes on to differ from another.
@@ -51,9 +55,13 @@ fn short(text: &str) -> String {
 #[derive(Debug)]
 pub struct Site {
     /// The line or the operator that it is named after.
-    frame: Frame,
+    pub frame: Frame,
     /// How many of the last parts of the path name its file.
     parts: usize,
+    /// What the job was doing. A line has a site for each of its scopes.
+    pub scope: Scope,
+    /// The first site of the same line, which stands for them all.
+    pub first: SiteId,
     /// The first stack that was seen here, from the inside out. A frame of words marks a cut.
     pub stack: Vec<Frame>,
 }
@@ -78,8 +86,10 @@ impl fmt::Display for Site {
 }
 
 /// What names a stack that has none of the user's lines.
-fn stand_in(stack: &[Frame]) -> Option<Frame> {
-    let from = |origin| stack.iter().filter(move |frame| frame.origin() == origin);
+fn stand_in(stack: &[Frame], origins: &[Origin]) -> Option<Frame> {
+    let from = |wanted| {
+        stack.iter().zip(origins).filter(move |(_, origin)| **origin == wanted).map(|pair| pair.0)
+    };
     let function = |frame: &Frame| Frame::note(frame.function());
     let is_telling = |name: &str| !PLUMBING.iter().any(|part| name.contains(part));
     // Autograd's threads run no Python, and the node's name says the most.
@@ -105,10 +115,15 @@ fn cut(mut stack: Vec<Frame>, keep: usize) -> Vec<Frame> {
 pub struct Sites {
     list: Vec<Site>,
     by_frame: HashMap<Frame, SiteId>,
+    by_scope: HashMap<(SiteId, Scope), SiteId>,
     /// By a list's identity in the pickle, so that a shared one is read once.
     by_list: HashMap<u32, Option<SiteId>>,
-    /// Whether a file is the user's own.
-    by_file: HashMap<std::sync::Arc<str>, bool>,
+    /// By the identities of its frames. PyTorch writes a list for each event, and shares the frames.
+    by_items: HashMap<Box<[u32]>, Option<SiteId>>,
+    items: usize,
+    /// Files and functions are few, and frames are many.
+    origins: HashMap<Arc<str>, Origin>,
+    scopes: HashMap<Arc<str>, Scope>,
     frames: usize,
 }
 
@@ -124,22 +139,43 @@ impl Sites {
             let line = frame.get("line").and_then(Value::number).unwrap_or(0);
             Some(Frame::new(text("filename")?, line, text("name")?))
         };
+        let items: Box<[u32]> = frames.items()?.map(|frame| frame.id).collect();
+        if let Some(known) = self.by_items.get(&items).filter(|_| items.len() <= KEPT_FRAMES) {
+            return *known;
+        }
         let site = self.of_stack(frames.items()?.filter_map(read).collect());
+        if self.items < REMEMBERED_FRAMES {
+            self.items += items.len() + FEW_FRAMES;
+            self.by_items.insert(items, site);
+        }
         self.by_list.insert(frames.id, site);
         site
     }
 
     /// The site of a stack, which runs from the inside out.
     pub fn of_stack(&mut self, stack: Vec<Frame>) -> Option<SiteId> {
-        let is_own = |frame: &&Frame| {
-            *self.by_file.entry(frame.file.clone()).or_insert_with(|| frame.is_own())
-        };
-        let frame = stack.iter().find(is_own).cloned().or_else(|| stand_in(&stack))?;
-        Some(*self.by_frame.entry(frame).or_insert_with_key(|frame| {
+        let (mut own, mut scope, mut origins) = (None, Scope::Unknown, Vec::new());
+        for frame in &stack {
+            let origin = *self.origins.entry(frame.file.clone()).or_insert_with(|| frame.origin());
+            origins.push(origin);
+            own = own.or((origin == Origin::Own).then_some(frame));
+            if origin != Origin::Native {
+                let known = self.scopes.entry(frame.name.clone());
+                scope = scope.max(*known.or_insert_with(|| Scope::of(&frame.name)));
+                // An optimizer's function is just called `step`.
+                if origin == Origin::Machinery && frame.file.contains("optim") {
+                    scope = Scope::Buildup;
+                }
+            }
+        }
+        let frame = own.cloned().or_else(|| stand_in(&stack, &origins))?;
+        let next = SiteId::MIN.saturating_add(self.list.len() as u32);
+        let first = *self.by_frame.entry(frame.clone()).or_insert(next);
+        Some(*self.by_scope.entry((first, scope)).or_insert_with(|| {
             let stack = cut(stack, if self.frames < ALL_FRAMES { KEPT_FRAMES } else { FEW_FRAMES });
             self.frames += stack.len();
-            self.list.push(Site { frame: frame.clone(), parts: 1, stack });
-            SiteId::MIN.saturating_add(self.list.len() as u32 - 1)
+            self.list.push(Site { frame, parts: 1, scope, first, stack });
+            next
         }))
     }
 

@@ -19,7 +19,9 @@ fn comb() -> impl Iterator<Item = (&'static str, u64, u64)> {
 fn the_real_snapshot_asked_for_what_could_never_fit() {
     let file = bundled_file("mlp-snapshot.pickle");
     let output = on_file("explain", &file, &[]);
-    for words in ["4 TiB could never fit in the 139.00 GiB", "event 271, from train.py:13"] {
+    for words in
+        ["4 TiB could never fit in the 139.00 GiB", "event 271 of the snapshot, from train.py:13"]
+    {
         assert!(stdout(&output).contains(words), "{}", stdout(&output));
     }
     let report = explain(&file, &[]);
@@ -53,7 +55,7 @@ fn snapshots_get_each_verdict_from_their_own_record() {
     assert!(summary.contains("260 MiB of 510 MiB free. The largest free block is 150 MiB"));
     assert_eq!(verdict(&file, &["--limit", "1GiB"]), "fragmented");
     let full = snapshot(&[segment(0, &[(LIVE, 500)])], &[oom(200, 10)]);
-    assert_eq!([verdict(&full, &[]), verdict(&full, &["--limit", "1GiB"])], ["full", "healthy"]);
+    assert_eq!([verdict(&full, &[]), verdict(&full, &["--limit", "1GiB"])], ["full", "undecided"]);
 }
 
 #[test]
@@ -98,7 +100,7 @@ fn a_limit_finds_the_request_that_would_fail() {
     // The sizes add up, but every page holds a live block.
     let pinned = log(comb().chain([("allocate", 500, 100)]));
     assert_eq!(verdict(&pinned, &["--limit", "400MiB"]), "fragmented");
-    assert_eq!(verdict(&pinned, &["--limit", "600MiB"]), "healthy");
+    assert_eq!(verdict(&pinned, &["--limit", "600MiB"]), "undecided");
 }
 
 #[test]
@@ -116,7 +118,7 @@ fn a_limit_that_lacks_its_unit_gets_no_verdict() {
     for command in ["explain", "compare"] {
         assert_fails(&on_file(command, &file, &["--limit", "80"]), 2, "only 80 B: give a unit");
     }
-    assert_eq!(verdict(&file, &["--limit", "1KiB"]), "healthy");
+    assert_eq!(verdict(&file, &["--limit", "1KiB"]), "undecided");
 }
 
 #[test]
@@ -132,7 +134,7 @@ fn a_cap_within_the_process_is_not_taken_for_the_device() {
 fn a_leak_is_found_with_what_it_keeps() {
     let report = explain(log(training(60, true)), &[]);
     assert_eq!(report["verdict"], "leak");
-    let kept = json!([{ "site": null, "block_bytes": 3 * MIB, "blocks": 40, "bytes": 120 * MIB }]);
+    let kept = json!([{ "site": null, "block_bytes": 3 * MIB, "blocks": 59, "bytes": 177 * MIB }]);
     assert_eq!(report["growth"]["kept"], kept);
     assert_eq!(verdict(log(training(60, true)), &["--limit", "250MiB"]), "leak");
     assert_eq!(verdict(log(training(8, true)), &[]), "leak");
@@ -146,15 +148,19 @@ fn a_leak_is_found_with_what_it_keeps() {
 #[test]
 fn steady_jobs_and_loading_are_no_leak() {
     assert_eq!(verdict(log(training(60, false)), &[]), "healthy");
-    assert_eq!(verdict(log((0..100).map(|at| ("allocate", at, 1))), &[]), "healthy");
+    assert_eq!(verdict(log((0..100).map(|at| ("allocate", at, 1))), &[]), "undecided");
     for (name, ..) in TRACES {
         let mut log = String::new();
         let packed = bundled_file(&format!("{name}.csv.gz"));
         flate2::read::GzDecoder::new(&packed[..]).read_to_string(&mut log).unwrap();
         let lines: Vec<&str> = log.lines().collect();
-        for share in [1, 2, 3] {
-            let part = lines[..lines.len() / share].join("\n");
-            assert_eq!(verdict(part, &[]), "healthy", "1/{share} of {name}");
+        assert_eq!(verdict(&log, &[]), "healthy", "{name}");
+        // Histories that stop early, and rings that start in mid-step as well.
+        for (start, length) in
+            [0, 5003].into_iter().flat_map(|at| [400, 1100, 2300, 6000].map(|n| (at, n)))
+        {
+            let part = [&lines[..1], &lines[1 + start..][..length]].concat().join("\n");
+            assert_ne!(verdict(part, &[]), "leak", "{length} lines from {start} of {name}");
         }
     }
 }

@@ -34,7 +34,7 @@ fn explain_keeps_its_keys() {
     assert_keys(
         &report,
         EXPLAIN,
-        "verdict summary device_bytes failure failed_requests growth peak_requested_bytes
+        "verdict summary advice steps device_bytes failure failed_requests growth peak_requested_bytes
          pending_at_peak_bytes holes_at_peak_bytes live_at_peak original_peak_reserved_bytes
          tightfit_peak_reserved_bytes tightfit_fits blocks_before_history warnings",
     );
@@ -43,7 +43,7 @@ fn explain_keeps_its_keys() {
         EXPLAIN,
         "recorded place site requested_bytes live_bytes pending_bytes largest_free_block_bytes",
     );
-    assert_keys(&report["growth"], EXPLAIN, "from_bytes to_bytes kept");
+    assert_keys(&report["growth"], EXPLAIN, "pattern from_bytes to_bytes rises bursts kept");
     assert_keys(&report["live_at_peak"][0], EXPLAIN, "site block_bytes blocks bytes");
 }
 

@@ -1,7 +1,9 @@
 //! The `tightfit` command, as a user runs it.
 
+mod against;
 mod compare;
 mod explain;
+mod jobs;
 mod json;
 mod lifetimes;
 #[cfg(target_os = "linux")]
@@ -17,3 +19,4 @@ mod snapshot;
 mod support;
 #[cfg(unix)]
 mod terminal;
+mod verdicts;

@@ -62,7 +62,7 @@ fn segments_alone_are_explained() {
     for (file, verdict) in [
         (snapshot(std::slice::from_ref(&holey), &[]), "fragmented"),
         (pickle(json!([holey])), "fragmented"),
-        (pickle(json!({ "segments": cached })), "healthy"),
+        (pickle(json!({ "segments": cached })), "idle_cache"),
         (snapshot(&[segment(0, &[(LIVE, 5), (PENDING, 15), (FREE, 200)])], &[]), "fragmented"),
     ] {
         let report = explain(file, &[]);

@@ -103,10 +103,45 @@ fn a_leak_shows_before_and_when_memory_runs_out() {
     (0..60).for_each(|_| _ = step(&runtime, &stream).unwrap());
     let explanation = runtime.explain();
     assert_eq!(explanation.verdict(), Verdict::Leak);
-    assert_says(&explanation, "from 20 MiB to 100 MiB");
-    assert_says(&explanation, "and kept:\n       80 MiB 100.0%      40 blocks  2 MiB each");
+    assert_says(&explanation, "rose 59 times, from 2 MiB to 120 MiB");
+    assert_says(&explanation, "and kept:\n      118 MiB 100.0%      59 blocks  2 MiB each");
     let failure = (0..300).find_map(|_| step(&runtime, &stream).err()).unwrap();
-    assert_says(failure, "Memory has grown like a leak, from 82 MiB to 410 MiB. Most is held by");
+    assert_says(failure, "Memory has grown like a leak, from 2 MiB to 462 MiB. Most is held by");
+}
+
+#[test]
+fn one_forward_pass_is_no_leak_however_little_each_layer_keeps() {
+    // Activations, a long sequence without weights to speak of, and checkpoints.
+    for (weights, layers, work, kept) in [(40, 30, 3, 4), (1, 200, 3, 2), (90, 32, 40, 2)] {
+        let (runtime, stream) = start(|builder| builder);
+        (0..weights).for_each(|_| _ = stream.allocate(mib(1)).unwrap());
+        for _ in 0..layers {
+            let work = stream.allocate(mib(work)).unwrap();
+            stream.allocate(mib(kept)).unwrap();
+            free(&runtime, work);
+        }
+        assert_eq!(runtime.explain().verdict(), Verdict::Undecided);
+        assert_says(runtime.explain(), "the layers of one pass keep blocks in the same way");
+        let failure = out_of_memory(stream.allocate(mib(400)));
+        assert_eq!(runtime.explain_failure(&failure).verdict(), Verdict::Full);
+        assert!(!failure.to_string().contains("leak"), "{failure}");
+    }
+}
+
+#[test]
+fn a_leak_that_starts_late_shows_and_one_that_has_stopped_does_not() {
+    let (runtime, stream) = start(|builder| builder);
+    (0..90).for_each(|_| _ = stream.allocate(mib(1)).unwrap());
+    let work = |steps, leaks| {
+        for _ in 0..steps {
+            let blocks = [(); 12].map(|()| stream.allocate(mib(4)).unwrap());
+            blocks.into_iter().for_each(|block| free(&runtime, block));
+            (0..leaks).for_each(|_| _ = stream.allocate(mib(2)).unwrap());
+        }
+        runtime.explain().verdict()
+    };
+    let verdicts = [work(100, 0), work(30, 1), work(30, 0)];
+    assert_eq!(verdicts, [Verdict::Healthy, Verdict::Leak, Verdict::Healthy]);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 //! All words, figures and stacks are in the markup, which `maud` escapes, so they need no script.
 //! The script draws the charts, from data that is packed into an attribute of each.
 
+mod against;
 mod charts;
 mod marks;
 mod tables;
@@ -88,7 +89,7 @@ impl Explanation<'_> {
         let (peak, others): (Vec<_>, Vec<_>) =
             self.tables().partition(|(_, groups)| std::ptr::eq(*groups, &self.peak.groups));
         let body = html! {
-            (findings(&self.evidence.to_string(), &self.remarks(), &self.trace.warnings, &[]))
+            (findings(&self.summary(), &self.remarks(), &self.trace.warnings, &self.advice()))
             (cards(&self.figures()))
             (self.timeline("Memory over time"))
             // What grew belongs to the timeline, and the peak's table is the key to the map.
@@ -96,6 +97,6 @@ impl Explanation<'_> {
             (self.address_map())
             @for (title, groups) in peak { (self.table(title, groups)) }
         };
-        document(name, self.verdict_name(), self.evidence.headline(), body)
+        document(name, self.verdict_name(), self.headline(), body)
     }
 }

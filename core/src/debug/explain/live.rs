@@ -6,7 +6,7 @@ use alloc::string::String;
 use alloc::vec::Vec;
 use core::fmt;
 
-use super::{Evidence, Groups, Growth, Shortage, Verdict};
+use super::{Evidence, Groups, Growth, Shortage, Verdict, survivors};
 use crate::base::addr::ByteSize;
 use crate::base::error::OutOfMemory;
 use crate::base::report::{Allocation, Site};
@@ -60,22 +60,19 @@ impl Explanation {
         failure: Option<&OutOfMemory>,
     ) -> Self {
         let stats = pool.stats();
+        blocks.sort_unstable_by_key(|block| block.id);
+        let (growth, ids) = survivors::growth(&blocks, &stats).unzip();
         blocks
             .sort_unstable_by(|a, b| (&a.site, a.requested_size).cmp(&(&b.site, b.requested_size)));
-        // Ids count allocations, so a block with an earlier id has been live from that point on.
-        let points @ [first, .., last] = Growth::points(stats.allocations);
-        let floors = points.map(|point| {
-            blocks.iter().filter(|block| block.id <= point).map(|block| block.requested_size).sum()
-        });
-        let kept = group(blocks.iter().filter(|block| first < block.id && block.id <= last));
-        let growth = Growth::of(stats.allocations, floors, kept.blocks, stats.peak_requested);
+        let kept = ids.map(|ids| group(blocks.iter().filter(|block| ids.contains(&block.id))));
         let live = group(blocks.iter());
         // This leaves out a quarantine, which is emptied before memory runs out.
         let (shortage, pending) = (failure.map(Shortage::from), pool.deferred());
-        let evidence = Evidence { shortage, growth, live: live.bytes, pending, trapped: 0 };
+        let evidence =
+            Evidence { shortage, growth, live: live.bytes, pending, ..Evidence::default() };
         let advice =
             failure.filter(|_| evidence.verdict() == Verdict::Fragmented).map(OutOfMemory::advice);
-        Self { evidence, advice, stats, live, kept: growth.map(|_| kept) }
+        Self { evidence, advice, stats, live, kept }
     }
 
     /// What is wrong, if anything.
@@ -106,14 +103,9 @@ impl Explanation {
 
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}.", self.evidence.headline())?;
-        self.evidence.write_figures(f)?;
-        write!(
-            f,
-            "{}.\n\n{}",
-            self.advice.as_deref().unwrap_or(self.evidence.advice()),
-            self.stats
-        )?;
+        let advice = self.advice.clone().unwrap_or_else(|| self.evidence.advice());
+        let (headline, figures) = (self.evidence.headline(), self.evidence.figures());
+        write!(f, "{headline}.\n{figures} {advice}.\n\n{}", self.stats)?;
         let kept = self.kept.iter().map(|kept| (Growth::TITLE, kept));
         for (title, groups) in [("Live now", &self.live)].into_iter().chain(kept) {
             if groups.blocks > 0 {

@@ -6,9 +6,13 @@
 mod groups;
 mod growth;
 mod live;
+mod repeats;
+mod survivors;
 mod verdict;
+mod words;
 
 pub use groups::{Group, Groups};
-pub use growth::Growth;
+pub use growth::{Floors, Growth, Pattern, is_still_rising};
 pub use live::Explanation;
+pub use repeats::{Repeats, Scope};
 pub use verdict::{Evidence, Shortage, Verdict};

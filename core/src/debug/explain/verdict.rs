@@ -1,13 +1,11 @@
-//! The rules that choose a verdict, and the words for each.
+//! The rules that choose a verdict.
 
-use core::fmt;
-
-use super::Growth;
-use crate::base::addr::{ByteSize, mib};
+use super::{Growth, Pattern};
+use crate::base::addr::mib;
 use crate::base::error::{OutOfMemory, OutOfMemoryKind};
 
-/// With no failure to explain, holes or pending frees are worth a verdict from this much, and a third
-/// of all.
+/// With no failure to explain, holes, pending frees or an idle cache are worth a verdict from this
+/// much.
 const MIN_IDLE: u64 = mib(64);
 
 /// What is wrong with a job's memory.
@@ -23,12 +21,15 @@ pub enum Verdict {
     Fragmented,
     /// There would be room, but for freed blocks that a stream or a graph still uses.
     PendingFrees,
-    /// Live memory rises steadily, and never comes back down.
+    /// Step after step leaves memory behind.
     Leak,
-    /// A request failed, but how much memory there was is not known.
+    /// It cannot be told: a request failed and how much memory there was is not known, or too few
+    /// steps show whether memory grows.
     Undecided,
     /// Nothing.
     Healthy,
+    /// Most of what is reserved holds no block.
+    IdleCache,
 }
 
 /// The moment at which a request failed. Sizes are bytes.
@@ -46,6 +47,8 @@ pub struct Shortage {
     pub live: u64,
     /// In blocks that it had freed, and that could not be reused yet.
     pub pending: u64,
+    /// Free, but kept by private pools that the request could not use.
+    pub private: u64,
     /// The largest free block, if known.
     pub largest_free_block: Option<u64>,
     /// What tightfit said, if it was the allocator. It knows its own rounding, and whether another
@@ -62,6 +65,7 @@ impl From<&OutOfMemory> for Shortage {
             margin: 0,
             live: report.in_use,
             pending: report.held,
+            private: 0,
             largest_free_block: Some(report.largest_free_block),
             ruling: Some(report.kind),
         }
@@ -69,22 +73,36 @@ impl From<&OutOfMemory> for Shortage {
 }
 
 impl Shortage {
-    fn needed(&self) -> u64 {
-        self.live.saturating_add(self.requested)
+    pub(super) fn taken(&self) -> u64 {
+        self.live.saturating_add(self.private)
+    }
+
+    pub(super) fn needed(&self) -> u64 {
+        self.taken().saturating_add(self.requested)
+    }
+
+    /// The least that would have to go for the request to fit. Where the sizes add up and it failed
+    /// all the same, that is its own size.
+    pub fn missing(&self) -> u64 {
+        match self.needed().saturating_sub(self.capacity) {
+            0 => self.requested,
+            missing => missing,
+        }
     }
 
     fn verdict(&self, growth: Option<Growth>) -> Verdict {
         let (needed, capacity) = (self.needed(), self.capacity);
         let is_full = needed > capacity
-            || capacity - self.live < self.margin
+            || capacity - self.taken() < self.margin
             || (self.ruling == Some(OutOfMemoryKind::Full) && self.pending == 0);
         let never_fits = match self.ruling {
             Some(kind) => kind == OutOfMemoryKind::NeverFits,
             None => self.is_capacity_known && self.requested > capacity,
         };
         // Growth is the cause if it is more than what was missing, or than what was lost in holes.
-        let growth = growth.filter(|growth| !growth.may_be_one_step);
-        let lost = if needed > capacity { needed - capacity } else { capacity - self.live };
+        let growth =
+            growth.filter(|growth| matches!(growth.pattern, Pattern::Leak | Pattern::Piles));
+        let lost = if needed > capacity { needed - capacity } else { capacity - self.taken() };
         let is_leak = growth.is_some_and(|growth| growth.bytes() >= lost);
         match () {
             () if never_fits => Verdict::NeverFits,
@@ -104,113 +122,36 @@ pub struct Evidence {
     pub shortage: Option<Shortage>,
     /// Up to the failure, or else to the end.
     pub growth: Option<Growth>,
+    /// How many whole steps a file shows. A runtime does not know.
+    pub steps: Option<u64>,
     /// The bytes that the program held: at a file's peak, or now in a runtime.
     pub live: u64,
     /// The bytes that it had freed by then, and that could not be reused yet.
     pub pending: u64,
     /// The bytes that were free then, but could not be given back because of their neighbours.
     pub trapped: u64,
+    /// The most that was reserved beyond all those, and could have been given back.
+    pub idle: u64,
 }
 
 impl Evidence {
+    /// The first step warms up, and two more can be compared.
+    pub const MIN_STEPS: u64 = 3;
+
     /// Applies the rules.
     pub fn verdict(&self) -> Verdict {
-        let Self { live, pending, trapped, .. } = *self;
+        let Self { live, pending, trapped, idle, .. } = *self;
+        let pattern = self.growth.map(|growth| growth.pattern);
         match self.shortage {
             Some(shortage) => shortage.verdict(self.growth),
-            None if self.growth.is_some() => Verdict::Leak,
+            None if pattern == Some(Pattern::Leak) => Verdict::Leak,
             None if pending > live / 2 && pending >= trapped.max(MIN_IDLE) => Verdict::PendingFrees,
             None if trapped > (live + pending) / 2 && trapped >= MIN_IDLE => Verdict::Fragmented,
+            None if idle > live + pending + trapped && idle >= MIN_IDLE => Verdict::IdleCache,
+            None if pattern.is_some_and(|pattern| pattern != Pattern::Slight) => Verdict::Undecided,
+            None if self.steps.is_some_and(|steps| steps < Self::MIN_STEPS) => Verdict::Undecided,
             None => Verdict::Healthy,
         }
-    }
-
-    /// The verdict in a few words.
-    pub fn headline(&self) -> &'static str {
-        match self.verdict() {
-            Verdict::NeverFits => "A request could never fit",
-            Verdict::Full => "Memory is truly full",
-            Verdict::Fragmented => "Memory is fragmented",
-            Verdict::PendingFrees => "Memory is held by pending frees",
-            Verdict::Leak => "Memory is growing like a leak",
-            Verdict::Undecided => "A request failed, for a reason that cannot be told yet",
-            Verdict::Healthy => "Nothing is wrong",
-        }
-    }
-
-    pub(super) fn advice(&self) -> &'static str {
-        match self.verdict() {
-            Verdict::NeverFits => "No allocator can help: check the sizes that went into it",
-            Verdict::Full => "Keep less alive at once, or get more memory",
-            // tightfit is such an allocator already.
-            Verdict::Fragmented if self.shortage.is_some_and(|s| s.ruling.is_some()) => {
-                "Keep fewer small blocks alive between large ones, or get more memory"
-            }
-            Verdict::Fragmented => "An allocator that can join free memory would need less",
-            Verdict::PendingFrees => {
-                "Let the streams or graphs that still use them finish, before allocating more"
-            }
-            Verdict::Leak => {
-                "Unless the job is still in its first step, look for what keeps blocks between steps"
-            }
-            Verdict::Undecided => "The verdict depends on how much memory there was",
-            Verdict::Healthy => "No request lacks room, and there is no sign of a leak",
-        }
-    }
-
-    fn write_shortage(&self, f: &mut fmt::Formatter<'_>, shortage: &Shortage) -> fmt::Result {
-        let Shortage { capacity, live, pending, .. } = *shortage;
-        let free = capacity.saturating_sub(live).saturating_sub(pending);
-        let [requested, capacity, live, pending, free] =
-            [shortage.requested, capacity, live, pending, free].map(ByteSize);
-        if self.verdict() == Verdict::NeverFits {
-            return write!(
-                f,
-                "{requested} could never fit in the {capacity} that the job can have. "
-            );
-        }
-        write!(f, "A request for {requested} finds no room with {live} live")?;
-        if pending.0 > 0 {
-            write!(f, " and {pending} freed but still in use")?;
-        }
-        match (shortage.is_capacity_known, self.verdict()) {
-            (true, _) => write!(f, ", which leaves {free} of {capacity} free")?,
-            (false, Verdict::Undecided | Verdict::Leak) => {}
-            (false, _) => write!(f, ", though the job has had {capacity} before")?,
-        }
-        match shortage.largest_free_block.filter(|_| self.verdict() == Verdict::Fragmented) {
-            Some(largest) => write!(f, ". The largest free block is {}. ", ByteSize(largest)),
-            None => f.write_str(". "),
-        }
-    }
-
-    pub(super) fn write_figures(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [live, pending, trapped] = [self.live, self.pending, self.trapped].map(ByteSize);
-        match (&self.shortage, self.verdict()) {
-            (Some(shortage), _) => self.write_shortage(f, shortage)?,
-            (None, Verdict::PendingFrees) => {
-                write!(f, "Beside {live} of live blocks, {pending} is freed but still in use. ")?;
-            }
-            (None, Verdict::Fragmented) => {
-                write!(
-                    f,
-                    "Between {live} of live blocks lies {trapped} that cannot be released. "
-                )?;
-            }
-            (None, _) => {}
-        }
-        if let Some(growth) = self.growth {
-            let (from, to) = (ByteSize(growth.from), ByteSize(growth.to));
-            write!(f, "The least that stays live rises steadily, from {from} to {to}. ")?;
-        }
-        Ok(())
-    }
-}
-
-impl fmt::Display for Evidence {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.write_figures(f)?;
-        write!(f, "{}.", self.advice())
     }
 }
 
@@ -226,10 +167,12 @@ mod tests {
             margin: 10,
             live,
             pending,
+            private: 0,
             largest_free_block: None,
             ruling: None,
         };
-        let growth = (grown > 0).then_some(Growth { from: 0, to: grown, may_be_one_step: false });
+        let leak = Growth { from: 0, to: grown, rises: 9, bursts: 0, pattern: Pattern::Leak };
+        let growth = (grown > 0).then_some(leak);
         Evidence { shortage: Some(shortage), growth, ..Evidence::default() }.verdict()
     }
 
