@@ -1,8 +1,8 @@
 """Test the C++ allocator against each version of PyTorch, without installing any.
 
 `build` needs g++ and pip, and no GPU. Of each version's wheel it keeps only a few headers and c10's
-two libraries, in target/torch-parts. It compiles the allocator and python/tests/c10 against them, and
-packs each version with its CUDA runtime into KIT/torch.
+two libraries, in target/torch-parts. It compiles the allocator and python/tests/c10 against them,
+and packs each version with its CUDA runtime into KIT/torch.
 
 `run` needs pytest, pytest-timeout and the wheel in KIT/python, so it can run on another machine. It
 runs python/tests/test_c10.py with this checkout's package: on the mock, and on a GPU if there is

@@ -133,6 +133,8 @@ class thrust_allocator : public thrust::device_malloc_allocator<T> {
   // Declared so that a move copies too, since a container that was moved from may allocate again.
   thrust_allocator(const thrust_allocator& other) : thrust_allocator(other.stream()) {}
   thrust_allocator& operator=(const thrust_allocator&) = default;
+  // Written out, or nvcc would compile it for the device too.
+  ~thrust_allocator() {}
   template <typename U>
   thrust_allocator(const thrust_allocator<U>& other) : thrust_allocator(other.stream()) {}
 
