@@ -165,7 +165,11 @@ fn explain(ExplainArgs { study, against, html }: &ExplainArgs) -> Result<String,
     let trace = match study.input.open(true)? {
         Content::Trace(trace) => trace,
         Content::Message(message) => {
-            return Ok(render(&Diagnosis::of(*message, study.limit), study.json));
+            let diagnosis = Diagnosis::of(*message, study.limit);
+            if let Some(out) = html {
+                write_page(out, diagnosis.page(&study.input.name()))?;
+            }
+            return Ok(render(&diagnosis, study.json));
         }
     };
     let explanation = Explanation::of(&trace, study.limit)?;

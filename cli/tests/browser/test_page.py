@@ -1,5 +1,6 @@
 """What the page says: on a screen, on a phone, on paper and without scripts."""
 
+import pickle
 import re
 from pathlib import Path
 
@@ -39,8 +40,9 @@ def test_without_scripts_only_the_charts_are_missing(explain: Open) -> None:
     expect(page.locator("h1")).to_have_text("A request could never fit")
     page.locator("tbody summary").first.click()
     shown = page.inner_text("body")
-    for words in ["4 TiB could never fit", "346.00 MiB", "container.py:253", "need JavaScript"]:
+    for words in ["4 TiB could never fit", "What to do", "346.00 MiB", "container.py:253"]:
         assert words in shown
+    expect(page.locator(".advice li").first).to_contain_text("check the sizes", ignore_case=True)
     expect(page.locator("button:visible, svg:visible")).to_have_count(0)
 
 
@@ -53,7 +55,7 @@ def test_names_stay_text(explain: Open, tmp_path: Path, reader: str) -> None:
     page = explain(file, reader=reader)
     expect(page.locator("#name")).to_have_text(file.name)
     assert page.title().startswith(file.name)
-    for selector in ["#remarks", "tbody .name", "tbody li", ".moment.failure summary"]:
+    for selector in [".remarks", "tbody .name", "tbody li", ".moment.failure summary"]:
         expect(page.locator(selector)).to_contain_text(name)
     if reader == "desktop":
         for chart in [".timeline .plot", ".map .plot"]:
@@ -64,7 +66,7 @@ def test_names_stay_text(explain: Open, tmp_path: Path, reader: str) -> None:
 
 
 def test_a_line_is_said_to_be_the_logs(explain: Open) -> None:
-    shown = explain(*LONG_LOG).inner_text(".timeline")
+    shown = explain(*LONG_LOG).inner_text("body")
     assert set(re.findall(r"line \d+.{0,11}", shown)) == {"line 35071 of the log"}
 
 
@@ -111,3 +113,51 @@ def test_print_has_whole_charts_with_their_keys_and_the_stacks(explain: Open) ->
 def test_a_job_with_nothing_live_still_draws(explain: Open, tmp_path: Path) -> None:
     page = explain(log(tmp_path / "log.csv", [("allocate failure", 0, 4096)]))
     expect(page.locator(".timeline .plot")).to_contain_text("failure: +4 KiB")
+
+
+def test_a_snapshot_without_a_history_has_no_timeline(explain: Open, tmp_path: Path) -> None:
+    block = {"size": MIB, "requested_size": MIB, "state": "active_allocated"}
+    segment = {"device": 0, "address": MIB, "total_size": MIB, "stream": 0, "blocks": [block]}
+    file = tmp_path / "segments.pickle"
+    file.write_bytes(pickle.dumps([segment]))
+    expect(explain(file).locator("section h2")).to_have_text(
+        ["Address map of the original run, at the peak", "Live at the peak"]
+    )
+
+
+def test_a_table_of_lifetimes_has_no_map(explain: Open, tmp_path: Path) -> None:
+    file = tmp_path / "lifetimes.csv"
+    file.write_text("start,end,size\n0,3,4096\n1,2,1024\n")
+    page = explain(file)
+    expect(page.locator(".timeline .plot")).to_contain_text("peak: 5 KiB")
+    expect(page.locator(".map")).to_have_count(0)
+
+
+def test_the_text_of_an_error_gets_a_bar_of_the_device(explain: Open, tmp_path: Path) -> None:
+    file = tmp_path / "error.txt"
+    file.write_text(
+        "CUDA out of memory. Tried to allocate 2.00 GiB (GPU 0; 24.00 GiB total capacity; "
+        "16.00 GiB already allocated; 1.00 GiB free; 22.00 GiB reserved in total by PyTorch)"
+    )
+    page = explain(file, reader="no scripts")
+    expect(page.locator("h1")).to_have_text("Memory is fragmented")
+    expect(page.locator(".legend")).to_contain_text("live blocks: 16 GiB")
+    widths = page.locator(".parts span").evaluate_all("all => all.map(e => e.offsetWidth)")
+    assert [24 * width / sum(widths) for width in widths] == pytest.approx([16, 6, 1, 1], abs=0.1)
+
+
+def test_two_runs_show_what_changed_on_one_scale(explain: Open, tmp_path: Path) -> None:
+    def run(name: str, *sizes: int) -> Path:
+        blocks = (alloc(n << 30, s * MIB, ("a.py", n, "<b>")) for n, s in enumerate(sizes, 1))
+        return snapshot(tmp_path / name, blocks)
+
+    page = explain(
+        run("<i>old", 100, 300, 8), "--against", run("new", 120, 76, 8), "--limit", "450MiB"
+    )
+    expect(page.locator("h1")).to_have_text("The peak fell by 204 MiB")
+    expect(page.locator(".side").first).to_contain_text("Before · <i>old")
+    expect(page.locator("tbody .name")).to_have_text(["a.py:2 <b>", "a.py:1 <b>", "all others"])
+    expect(page.locator(".change")).to_have_text(["-224 MiB", "+20 MiB", "0 B"])
+    heights = "all => all.map(e => 1 - e.getBBox().y)"
+    before, after = page.locator(".curve.most").evaluate_all(heights)
+    assert before / after == pytest.approx(2, rel=0.001)

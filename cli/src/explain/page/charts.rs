@@ -70,7 +70,7 @@ impl Explanation<'_> {
         for (key, .., value) in series {
             texts[key] = differences(columns, value).into();
         }
-        let describe = |(key, name, is_area, _): &Series| json!({ "key": key, "name": name, "isArea": is_area });
+        let describe = |one: &Series| json!({ "key": one.0, "name": one.1, "isArea": one.2 });
         packed(&json!({
             "operations": trace.ops.len() - trace.early,
             "stride": timeline.stride,
@@ -84,7 +84,11 @@ impl Explanation<'_> {
         }))
     }
 
+    /// Nothing for a file without a history, where a flat line would say that memory is level.
     pub(super) fn timeline(&self, title: &str) -> Markup {
+        if self.trace.ops.len() == self.trace.early && self.trace.refusals().next().is_none() {
+            return html! {};
+        }
         let tightfit = self.rerun.as_ref().map_or(&[][..], |rerun| &rerun.reserved);
         let mut timeline = Timeline::of(self.trace, tightfit);
         let is_shown = |(key, .., value): &Series| {
@@ -134,7 +138,9 @@ impl Explanation<'_> {
                     div.legend {
                         @if has_segments {
                             span { (swatch("hole")) "holes: " (ByteSize(holes)) }
-                            @if idle > 0 { span { (swatch("idle")) "empty segments: " (ByteSize(idle)) } }
+                            @if idle > 0 {
+                                span { (swatch("idle")) "empty segments: " (ByteSize(idle)) }
+                            }
                             span { (swatch("edge")) "new segment" }
                         } @else {
                             span { (swatch("hole")) "between blocks" }
@@ -146,13 +152,16 @@ impl Explanation<'_> {
                     }
                 }
                 svg.plot tabindex="0" role="application"
-                    aria-label="Address map. Arrow keys read the blocks, and Enter opens a stack." {}
+                    aria-label="Address map. Arrow keys read it, and Enter opens a stack." {}
                 p.quiet {
                     "Where the job's own allocator put the blocks, not where a replay would. "
                     "Colours are those of the table below."
                 }
                 p.quiet.help {
-                    span.by-mouse { "Click a block to pin its details. Keys: " kbd { "arrows" } " read, " kbd { "Enter" } " opens the stack." }
+                    span.by-mouse {
+                        "Click a block to pin its details. Keys: " kbd { "arrows" } " read, "
+                        kbd { "Enter" } " opens the stack."
+                    }
                     span.by-touch { "Tap a block for its details." }
                 }
             }
@@ -175,7 +184,9 @@ fn timeline_frame(title: &str, has_failure: bool) -> Markup {
                 span.range.quiet role="status" {}
                 div.buttons {
                     @for (action, text, label) in buttons {
-                        button type="button" data-zoom=(action) aria-label=(label) title=(label) { (text) }
+                        button type="button" data-zoom=(action) aria-label=(label) title=(label) {
+                            (text)
+                        }
                     }
                 }
             }

@@ -57,5 +57,5 @@ const charts = await Promise.all(
   }),
 );
 const plots = charts.flatMap((chart) => chart.plot ?? []);
-for (const plot of plots) plot.sharedMost = Math.max(...plots.map((other) => other.most(0, other.length)));
+for (const plot of plots) plot.sharedCeiling = Math.max(...plots.map((other) => other.ceiling()));
 for (const chart of charts) chart.start();

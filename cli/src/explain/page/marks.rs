@@ -51,7 +51,7 @@ impl Explanation<'_> {
         let operation = walk.done.saturating_sub(trace.early);
         let place = match operation {
             0 => "the start".into(),
-            _ => format!("{} of {}", trace.place_of(walk.done - 1), trace.format.source()),
+            _ => self.within_file(&trace.place_of(walk.done - 1)),
         };
         Mark {
             name: "peak",
@@ -73,16 +73,12 @@ impl Explanation<'_> {
         let (trace, incident) = (self.trace, self.incident.as_ref()?);
         let shortage = incident.shortage;
         let reserved =
-            trace.segments.as_ref().and_then(|_| Walk::at(trace, incident.position).reserved());
+            self.peak.most_reserved.and_then(|_| Walk::at(trace, incident.position).reserved());
         let what = if incident.is_recorded { "The failure" } else { "Where it would fail" };
-        let source = match incident.done < trace.early {
-            true => String::new(),
-            false => format!(" of {}", trace.format.source()),
-        };
         Some(Mark {
             name: "failure",
             label: format!("failure: +{}", ByteSize(shortage.requested)),
-            title: format!("{what}, at {}{source}", incident.place),
+            title: format!("{what}, at {}", self.within_file(&incident.place)),
             operation: (incident.done + 1).saturating_sub(trace.early),
             level: shortage.live + shortage.pending,
             request: shortage.requested,
@@ -113,7 +109,7 @@ impl Explanation<'_> {
                 }
                 dl { @for (name, value) in &mark.facts { div { dt { (name) } dd { (value) } } } }
                 @if let Some(site) = mark.site {
-                    (self.stack(site, html! { (self.trace.site(site).to_string()) }))
+                    (self.stack(site, html! { "By " (self.trace.site(site)) }))
                 }
             }
         }

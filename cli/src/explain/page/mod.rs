@@ -5,6 +5,7 @@
 
 mod against;
 mod charts;
+mod diagnosis;
 mod marks;
 mod tables;
 
@@ -37,7 +38,7 @@ fn document(name: &str, verdict: &str, headline: &str, body: Markup) -> String {
             body {
                 main {
                     p.quiet { "tightfit explain · " span #name { (name) } }
-                    h1 class=(verdict) { (headline) }
+                    h1 class={ "verdict " (verdict) } { (headline) }
                     (body)
                 }
                 div #tip hidden {}
@@ -50,17 +51,22 @@ fn document(name: &str, verdict: &str, headline: &str, body: Markup) -> String {
 }
 
 /// What follows the headline.
-fn findings(summary: &str, remarks: &[String], warnings: &[String], advice: &[String]) -> Markup {
+fn findings(summary: &str, remarks: &[String], warnings: &[String]) -> Markup {
     html! {
-        p #summary { (summary) }
-        div #remarks .quiet {
+        p.summary { (summary) }
+        div.remarks.quiet {
             @if !remarks.is_empty() { p { (remarks.join(" ")) } }
             @for warning in warnings { p { "Warning: " (warning) "." } }
         }
-        @if !advice.is_empty() {
+    }
+}
+
+fn advice(steps: &[String]) -> Markup {
+    html! {
+        @if !steps.is_empty() {
             div.advice {
                 h2 { "What to do" }
-                ul { @for step in advice { li { (step) } } }
+                ul { @for step in steps { li { (step) } } }
             }
         }
     }
@@ -89,7 +95,8 @@ impl Explanation<'_> {
         let (peak, others): (Vec<_>, Vec<_>) =
             self.tables().partition(|(_, groups)| std::ptr::eq(*groups, &self.peak.groups));
         let body = html! {
-            (findings(&self.summary(), &self.remarks(), &self.trace.warnings, &self.advice()))
+            (findings(&self.summary(), &self.remarks(), &self.trace.warnings))
+            (advice(&self.advice()))
             (cards(&self.figures()))
             (self.timeline("Memory over time"))
             // What grew belongs to the timeline, and the peak's table is the key to the map.

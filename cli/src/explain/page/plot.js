@@ -27,7 +27,7 @@ class Plot {
     this.marks = data.marks.map((mark) => ({ ...mark, column: this.columnOf(mark.operation) }));
     [this.from, this.to] = [0, this.length];
     // Two runs that are compared have one scale, until either is zoomed.
-    this.sharedMost = 0;
+    this.sharedCeiling = 0;
   }
 
   get span() {
@@ -55,8 +55,15 @@ class Plot {
     this.to = this.from + width;
   }
 
-  most(from, to) {
-    return Math.max(1, ...this.series.map(({ values }) => values[highest(values, from, to)]));
+  get marksOnView() {
+    return this.marks.filter(({ column }) => this.from <= column && column < this.to);
+  }
+
+  // The bytes at the top of the range on view. A device or a request far above the job would flatten it.
+  ceiling() {
+    const most = Math.max(1, ...this.series.map(({ values }) => values[highest(values, this.from, this.to)]));
+    const wanted = [this.data.capacity, ...this.marksOnView.map(({ level, request }) => level + request)];
+    return 1.03 * Math.max(most, ...wanted.filter((bytes) => bytes <= 2 * most));
   }
 
   least(from, to) {
@@ -87,12 +94,8 @@ class Plot {
   draw() {
     const { svg, from, to } = this;
     svg.replaceChildren();
-    const most = Math.max(this.most(from, to), this.span === this.length ? this.sharedMost : 0);
-    // A device far above the job would flatten it.
-    const capacity = this.data.capacity <= 2 * most ? this.data.capacity : null;
-    const marks = this.marks.filter(({ column }) => from <= column && column < to);
-    const wanted = marks.map(({ level, request }) => level + request).filter((bytes) => bytes <= 2 * most);
-    const ceiling = Math.max(most, capacity, ...wanted) * 1.03;
+    const { capacity } = this.data;
+    const ceiling = Math.max(this.ceiling(), this.span === this.length ? this.sharedCeiling : 0);
     const y = (bytes) => BOTTOM - (BOTTOM - TOP) * Math.min(1, bytes / ceiling);
 
     this.drawAxes(ceiling, y);
@@ -103,11 +106,11 @@ class Plot {
       if (isArea) for (const area of areas) add(curves, "path", { d: `${area}V1H0Z`, class: `area ${key}` });
       add(curves, "path", { d: line, class: `curve ${key}` });
     }
-    if (capacity !== null) {
+    if (capacity !== null && capacity <= ceiling) {
       add(svg, "line", { x2: "100%", y1: y(capacity), y2: y(capacity), class: "capacity" });
       add(svg, "text", { x: 6, y: y(capacity) + 14, class: "label" }, `device: ${size(capacity)}`);
     }
-    for (const mark of marks) this.drawMark(mark, y);
+    for (const mark of this.marksOnView) this.drawMark(mark, y);
     this.cursor = add(svg, "rect", { y: TOP, height: BOTTOM - TOP, class: "cursor" });
   }
 

@@ -33,7 +33,7 @@ impl Explanation<'_> {
     /// A stack that is too long loses its middle, where the reader may have cut it already.
     pub(super) fn stack(&self, site: SiteId, summary: Markup) -> Markup {
         let stack = &self.trace.site(site).stack;
-        let frame = |at: usize| html! { li.own[stack[at].is_own()] value=(at + 1) { (stack[at].to_string()) } };
+        let frame = |at: usize| html! { li.own[stack[at].is_own()] value=(at + 1) { (stack[at]) } };
         let inner = half((0..stack.len()).map(frame));
         let outer = half((inner.len()..stack.len()).rev().map(frame));
         let missing = stack.len() - inner.len() - outer.len();
@@ -56,38 +56,51 @@ impl Explanation<'_> {
     }
 
     /// The head of a group's row. It opens to a stack if the group has one.
-    pub(super) fn row_head(&self, key: Option<&Key>, swatch: Markup) -> Markup {
+    fn row_head(&self, key: Option<&Key>, swatch: Markup) -> Markup {
         let name = key.map_or("all others".into(), |key| self.name(key));
         let label = html! { (swatch) span.name { (name) } };
-        html! {
-            th scope="row" {
-                @match key {
-                    Some(Key::Site(site)) => (self.stack(*site, label)),
-                    _ => div tabindex="0" { (label) },
-                }
-            }
+        match key {
+            Some(Key::Site(site)) => html! { th scope="row" { (self.stack(*site, label)) } },
+            _ => plain_head(label),
         }
     }
 
     /// A group has the colour of its blocks in the address map, in whichever table it stands.
     pub(super) fn table(&self, title: &str, groups: &Groups<Key>) -> Markup {
         let has_sites = groups.top.iter().any(|group| matches!(group.key, Key::Site(_)));
-        let top = groups.top.iter().map(|group| (Some(&group.key), (group.blocks, group.bytes)));
-        let rest = Some(groups.rest(groups.top.len())).filter(|(blocks, _)| *blocks > 0);
-        let row = |(key, (blocks, bytes)): (Option<&Key>, (u64, u64))| {
+        let row = |(key, blocks, bytes): (Option<&Key>, u64, u64)| {
             let rank = self.peak.groups.top.iter().position(|group| Some(&group.key) == key);
             let rank = rank.map_or("others".into(), |rank| rank.to_string());
             html! {
                 tr data-row=(rank) {
                     (self.row_head(key, swatch(&format!("others c{rank}"))))
-                    td { (count(blocks)) }
-                    td title={ (count(bytes)) " bytes" } { (ByteSize(bytes)) }
-                    td { (format!("{:.1}%", 100.0 * bytes as f64 / groups.bytes.max(1) as f64)) }
+                    (figures_of(blocks, bytes, groups.bytes))
                 }
             }
         };
         let heads = [if has_sites { "Site" } else { "Size" }, "Blocks", "Memory", "Share"];
-        sites(title, &heads, top.chain(rest.map(|rest| (None, rest))).map(row))
+        sites(title, &heads, rows(groups).map(row))
+    }
+}
+
+/// The key, the blocks and the bytes of each group. A last one without a key is all the others.
+pub fn rows<K>(groups: &Groups<K>) -> impl Iterator<Item = (Option<&K>, u64, u64)> {
+    let (blocks, bytes) = groups.rest(groups.top.len());
+    let top = groups.top.iter().map(|group| (Some(&group.key), group.blocks, group.bytes));
+    top.chain((blocks > 0).then_some((None, blocks, bytes)))
+}
+
+/// The head of a row that has no stack. It takes the focus as those with one do.
+pub fn plain_head(label: Markup) -> Markup {
+    html! { th scope="row" { div tabindex="0" { (label) } } }
+}
+
+/// The cells for a group's blocks, its bytes and their share of `all`.
+pub fn figures_of(blocks: u64, bytes: u64, all: u64) -> Markup {
+    html! {
+        td { (count(blocks)) }
+        td title={ (count(bytes)) " bytes" } { (ByteSize(bytes)) }
+        td { (format!("{:.1}%", 100.0 * bytes as f64 / all.max(1) as f64)) }
     }
 }
 
