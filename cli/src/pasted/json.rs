@@ -27,7 +27,7 @@ impl Serialize for Diagnosis {
         );
         let mut report = json!({
             "verdict": self.verdict_name(),
-            "summary": format!("{}. {}", self.headline(), self.summary()),
+            "summary": format!("{}. {} {}", self.headline(), self.summary(), self.advice().join(" ")),
             "advice": self.advice(),
             "device_bytes": self.capacity,
             "failure": {
