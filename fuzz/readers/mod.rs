@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use crate::analysis::{self, Incident, Layout, Peak};
+use crate::analysis::{self, History, Incident, Layout, Peak};
 use crate::pasted::Diagnosis;
 use crate::trace::{self, Content, Limits};
 
@@ -28,9 +28,8 @@ pub fn check(file: &[u8]) {
             .for_each(|piece| assert!(piece.start.checked_add(piece.size).is_some()));
         for limit in [None, Some(peak.walk.requested / 2), Some(u64::MAX)] {
             let incident = Incident::find(&trace, limit);
-            let end = incident.as_ref().map_or(trace.ops.len(), |incident| incident.done);
-            let growth = analysis::growth(&trace, end).map(|(growth, _)| growth);
-            assert!(peak.evidence(incident.as_ref(), growth).to_string().ends_with('.'));
+            let history = History::of(&trace, incident.as_ref().map(|incident| incident.done));
+            assert!(peak.evidence(incident.as_ref(), &history).to_string().ends_with('.'));
         }
     }
 
