@@ -166,8 +166,8 @@ fn open(gpu: &Gpu, handle: &Handle) -> Result<Imported> {
     while pages.missing() > 0 {
         let (bytes, page) = receive(&socket).map_err(unreachable)?;
         match (<[u8; 8]>::try_from(&*bytes), page) {
-            // SAFETY: the descriptor is open, and its owner has exported it with this size.
             (Ok(size), Some(page)) => {
+                // SAFETY: the descriptor is open, and its owner has exported it with this size.
                 unsafe { pages.push(page.as_raw_fd(), u64::from_le_bytes(size)) }?
             }
             (Ok(_), None) => return Err(fail("this process has too many open files")),

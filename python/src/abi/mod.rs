@@ -67,8 +67,8 @@ extern "C" fn tightfit_framework_record_stream(user: &Stream, block: usize) -> S
 /// As for [`tightfit::Runtime::free`].
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tightfit_framework_free(block: usize) -> Status {
-    // SAFETY: the caller's contract.
     give_up(block as u64, |address| {
+        // SAFETY: the caller's contract.
         Gpu::with_owner(address, |gpu| unsafe { gpu.framework.free(address) })
     })
 }
