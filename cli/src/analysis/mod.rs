@@ -10,7 +10,7 @@ mod walk;
 
 pub use history::History;
 pub use layout::{Layout, Piece};
-pub use shortage::{Incident, Stuck, capacity};
+pub use shortage::{Incident, Stuck, capacity, margin};
 use tightfit::explain::{Evidence, Groups};
 pub use walk::{Step, Walk};
 

@@ -90,8 +90,7 @@ impl Incident {
             requested,
             capacity,
             is_capacity_known: true,
-            // The driver and the allocator round up, so a real job never gets the last bytes.
-            margin: capacity / 100,
+            margin: margin(capacity, requested, None),
             live: walk.live(),
             pending: walk.pending,
             private: 0,
@@ -177,11 +176,17 @@ impl Incident {
         let needed = refusal.size.saturating_add(SEGMENT_ROUNDING);
         let known = limit.or(device.filter(|_| refusal.device_free < Some(needed)));
         let mut incident = Self::at(walk, Some(refusal), known.unwrap_or(most_held));
-        if known.is_none() {
-            (incident.shortage.is_capacity_known, incident.shortage.margin) = (false, 0);
-        }
+        let left_in_driver = refusal.device_free.filter(|_| limit.is_none());
+        incident.shortage.is_capacity_known = known.is_some();
+        incident.shortage.margin = known.map_or(0, |all| margin(all, refusal.size, left_in_driver));
         (incident, device)
     }
+}
+
+/// How much may be free in a memory that is full. The driver and the allocator round up, so a real job
+/// never gets the last bytes. Nor is it a hole if the driver had enough in one piece, and kept it.
+pub fn margin(capacity: u64, requested: u64, left_in_driver: Option<u64>) -> u64 {
+    (capacity / 100).saturating_add(left_in_driver.filter(|left| *left >= requested).unwrap_or(0))
 }
 
 /// The device's size, if it is given or recorded.

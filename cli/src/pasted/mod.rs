@@ -9,10 +9,13 @@ mod words;
 use tightfit::explain::{Evidence, Groups, Shortage, Verdict};
 use tightfit::{gib, mib};
 
+use crate::analysis::margin;
 use crate::trace::{Message, Speaker};
 
 /// PyTorch rounds a request up by at most this much before it asks the driver.
 const ROUNDING: u64 = mib(20);
+/// More than a CUDA context and its libraries usually take.
+const CONTEXT: u64 = mib(1536);
 /// Stands in for the device's size where the error gives none.
 const NO_GPU_HAS: u64 = gib(1024);
 /// How many groups a report keeps.
@@ -54,17 +57,21 @@ impl Message {
     fn capacity(&self) -> Result<u64, Doubt> {
         let (requested, ceiling) = (self.requested.unwrap_or(0), self.ceiling());
         let (live, ceiling) = self.live.zip(ceiling).ok_or(Doubt::Silent)?;
-        let Some(reserved) = self.reserved() else {
-            return (live + requested > ceiling).then_some(ceiling).ok_or(Doubt::Unaccounted);
-        };
-        let is_under_cap = |extra| self.cap.is_none_or(|cap| reserved + requested + extra <= cap);
-        match (self.speaker, self.device_free) {
-            // It would have grown, had the driver let it.
-            (Speaker::Xla, _) => Ok(if is_under_cap(0) { reserved } else { ceiling }),
+        let held = self.reserved().unwrap_or(live);
+        let is_under_cap = |extra| self.cap.is_none_or(|cap| held + requested + extra <= cap);
+        match (self.reserved(), self.device_free) {
+            (None, _) if live + requested > ceiling => Ok(ceiling),
             (_, Some(free)) if free >= requested + ROUNDING && is_under_cap(ROUNDING) => {
                 Err(Doubt::DriverHadRoom)
             }
-            (_, free) => Ok(ceiling.min(reserved + free.ok_or(Doubt::Silent)?)),
+            // The rest is no more than the context takes.
+            (None, Some(free)) if live + free + CONTEXT.min(ceiling / 10) >= ceiling => {
+                Ok(ceiling.min(live + free))
+            }
+            (None, _) => Err(Doubt::Unaccounted),
+            // It would have grown, had the driver let it.
+            _ if self.speaker == Speaker::Xla => Ok(if is_under_cap(0) { held } else { ceiling }),
+            (_, free) => Ok(ceiling.min(held + free.ok_or(Doubt::Silent)?)),
         }
     }
 
@@ -81,11 +88,12 @@ impl Message {
             Some(limit) if limit > own? => return Err(Doubt::LimitHasRoom),
             _ => limit.map_or(own, Ok)?,
         };
+        let left_in_driver = self.device_free.filter(|_| limit.is_none() && self.cap.is_none());
         let shortage = Shortage {
             requested,
             capacity,
             is_capacity_known: true,
-            margin: capacity / 100,
+            margin: margin(capacity, requested, left_in_driver),
             live,
             pending: 0,
             private: 0,

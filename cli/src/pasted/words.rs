@@ -2,14 +2,12 @@
 
 use std::fmt;
 
+use tightfit::ByteSize;
 use tightfit::explain::Verdict;
-use tightfit::{ByteSize, mib};
 
-use super::{Diagnosis, Doubt};
-use crate::trace::{Message, RECORD_SNAPSHOT, RECORD_XLA, Speaker, printable};
+use super::{CONTEXT, Diagnosis, Doubt};
+use crate::trace::{Message, RECORD_NATIVE, RECORD_SNAPSHOT, RECORD_XLA, Speaker, printable};
 
-/// More than a CUDA context and its libraries usually take.
-const CONTEXT: u64 = mib(1536);
 /// Of a table on a terminal.
 const ROWS: usize = 10;
 
@@ -27,7 +25,8 @@ impl Diagnosis {
     fn crowded_out_by(&self) -> Option<u64> {
         let Message { others, live, private, requested, .. } = self.message;
         let outside = others.unwrap_or(0) + self.elsewhere().unwrap_or(0);
-        let ceiling = self.message.ceiling().filter(|_| self.limit.is_none())?;
+        let ceiling = self.message.ceiling();
+        let ceiling = ceiling.filter(|_| self.limit.is_none() && self.capacity < ceiling)?;
         (outside > CONTEXT.max(ceiling / 10) && live? + private + requested? <= ceiling)
             .then_some(outside)
     }
@@ -73,9 +72,12 @@ impl Diagnosis {
                 let outside = self.crowded_out_by().map(|bytes| {
                     format!(" Another {} is held outside the allocator.", ByteSize(bytes))
                 });
+                let is_close = self.verdict_name() == "full" && Some(left.0) >= message.requested;
+                let close =
+                    if is_close { " No allocator can count on those last bytes." } else { "" };
                 format!(
                     "{request} finds no room with {live} live{private}, which leaves {left} free of \
-                     the {capacity} that the job can have.{}",
+                     the {capacity} that the job can have.{close}{}",
                     outside.unwrap_or_default()
                 )
             }
@@ -100,7 +102,10 @@ impl Diagnosis {
     pub fn advice(&self) -> Vec<String> {
         let message = &self.message;
         let is_xla = message.speaker == Speaker::Xla;
-        let look = "See with nvidia-smi what else holds the GPU: other processes, or libraries in this one";
+        let tool = if message.is_not_cuda { "the GPU's own monitor" } else { "nvidia-smi" };
+        let look = format!(
+            "See with {tool} what else holds the GPU: other processes, or libraries in this one"
+        );
         let mut advice = Vec::new();
         match self.verdict {
             Ok(Verdict::NeverFits) => {
@@ -109,6 +114,8 @@ impl Diagnosis {
             Ok(Verdict::Fragmented) => {
                 let remedy = if is_xla {
                     "TF_GPU_ALLOCATOR=cuda_malloc_async, or in JAX XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async"
+                } else if message.is_not_cuda {
+                    "the allocator's setting expandable_segments:True"
                 } else {
                     "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or tightfit.torch.install()"
                 };
@@ -122,10 +129,9 @@ impl Diagnosis {
                 advice.extend(outside.map(|bytes| format!("{look}. That is {}.", ByteSize(bytes))));
                 let needed = message.live.unwrap_or(0) + message.private + message.requested.unwrap_or(0);
                 let missing = needed.saturating_sub(self.capacity.unwrap_or(0));
-                advice.push(match missing {
-                    0 => "Keep less alive at once, or get more memory.".into(),
-                    _ => format!("Keep less alive at once, or get more memory: this request lacks {}.", ByteSize(missing)),
-                });
+                let lacks = Some(missing).filter(|bytes| *bytes > 0).or(message.requested);
+                let lacks = lacks.map(|bytes| format!(": this request lacks {}", ByteSize(bytes)));
+                advice.push(format!("Keep less alive at once, or get more memory{}.", lacks.unwrap_or_default()));
                 if message.private > missing {
                     let idle = ByteSize(message.private);
                     advice.push(format!("Capture fewer CUDA graphs, or let them share a pool: theirs keep {idle} idle."));
@@ -149,9 +155,12 @@ impl Diagnosis {
                 "Raise per_process_memory_fraction, which keeps {more} from the job."
             ));
         }
-        if !is_xla {
-            advice.push(format!("To see what holds the memory, {RECORD_SNAPSHOT}."));
-        }
+        let record = match message.speaker {
+            Speaker::PyTorch => Some(RECORD_SNAPSHOT),
+            Speaker::PyTorchAsync => Some(RECORD_NATIVE),
+            Speaker::Xla => None,
+        };
+        advice.extend(record.map(|how| format!("To see what holds the memory, {how}.")));
         advice
     }
 

@@ -20,7 +20,7 @@ use std::num::NonZeroU16;
 pub use limits::{Limits, passed};
 pub use message::{Message, Speaker};
 pub use open::{Content, open};
-pub use others::{RECORD_SNAPSHOT, RECORD_XLA};
+pub use others::{RECORD_NATIVE, RECORD_SNAPSHOT, RECORD_XLA};
 pub use ranges::Ranges;
 pub use sites::{Site, SiteId, printable};
 

@@ -5,6 +5,9 @@ use memchr::memmem::find;
 
 pub const RECORD_SNAPSHOT: &str = "call torch.cuda.memory._record_memory_history() early in the \
     job, and torch.cuda.memory._dump_snapshot(\"oom.pickle\") where it fails";
+/// The `cudaMallocAsync` backend keeps no history.
+pub const RECORD_NATIVE: &str = "run the job with PYTORCH_CUDA_ALLOC_CONF=backend:native (in ComfyUI, \
+    --disable-cuda-malloc), whose errors have all the figures and which can record a snapshot";
 pub const RECORD_PROFILE: &str = "run torch.profiler.profile(profile_memory=True, with_stack=True), \
     and save it with export_chrome_trace";
 pub const RECORD_XLA: &str = "run the job with TF_CPP_MIN_LOG_LEVEL=0, and give its standard error, \
@@ -43,7 +46,7 @@ const BY_START: [(&[&[u8]], &str, &str); 9] = [
 ];
 
 /// What they contain somewhere, what they are, and what to do.
-const BY_PHRASE: [(&str, &str, &str); 9] = [
+const BY_PHRASE: [(&str, &str, &str); 13] = [
     (
         "CUDA error: out of memory",
         "an error of the CUDA driver, which failed outside PyTorch's allocator and gives no figures",
@@ -59,6 +62,18 @@ const BY_PHRASE: [(&str, &str, &str); 9] = [
         "tightfit's own error, which holds its verdict",
         "record a log with TIGHTFIT=trace=run.csv",
     ),
+    (
+        "MPS backend out of memory",
+        "an error of PyTorch on Apple's GPU, which does not tell live blocks from cache",
+        RECORD_PROFILE,
+    ),
+    ("Allocation on device", "an error of cudaMallocAsync without its figures", RECORD_NATIVE),
+    (
+        "bfc_allocator.cc",
+        "a piece of TensorFlow's or XLA's dump, without the request or the totals",
+        "give all of it, from \"ran out of memory\" to the lines after \"Stats:\"",
+    ),
+    ("of memory while trying to allocate", "a piece of an error of XLA", RECORD_XLA),
     ("OutOfMemoryError", "an out-of-memory error without its figures", RECORD_SNAPSHOT),
     ("PyTorch CUDA memory summary", "the table of torch.cuda.memory_summary()", RECORD_SNAPSHOT),
     ("NVIDIA-SMI", "the output of nvidia-smi, which shows no blocks", RECORD_SNAPSHOT),

@@ -88,6 +88,20 @@ fn the_figures_decide_the_verdict_and_the_advice() {
         (pytorch([2.0, 12.0, 11.0, 0.0], ""), "undecided", "the driver had 12 GiB free"),
         (asynchronous(23), "full", "lacks 1 GiB"),
         (asynchronous(3), "undecided", "the other 21 GiB"),
+        (asynchronous(3), "undecided", "backend:native"),
+        (asynchronous(3).replace(" 0 bytes", " 20.00 GiB"), "undecided", "driver had 20 GiB"),
+        (asynchronous(23).replace(" 2.00 GiB", " 9.00 MiB"), "full", "lacks 9 MiB"),
+        (pytorch([2.0, 2.01, 21.0, 0.01], ""), "full", "count on those last bytes"),
+        (
+            pytorch([2.0, 1.0, 16.0, 6.0], "").replace("CUDA", "HIP"),
+            "fragmented",
+            "try the allocator's setting expandable_segments:True.",
+        ),
+        (
+            pytorch([2.0, 6.0, 6.0, 5.5], "12.00 GiB allowed; "),
+            "fragmented",
+            "12 GiB that the job can have.\n",
+        ),
         ("CUDA out of memory. Tried to allocate 20.00 MiB. GPU ".into(), "undecided", "cut short"),
         (
             "CUDA out of memory. Tried to allocate more than 1EB memory.".into(),
@@ -106,6 +120,25 @@ fn the_figures_decide_the_verdict_and_the_advice() {
         for words in [words, "cannot tell whether memory leaks"] {
             assert!(stdout(&output).contains(words), "{words}: {}", stdout(&output));
         }
+    }
+}
+
+#[test]
+fn an_error_that_allows_no_answer_is_named() {
+    let apple = |unit| {
+        format!(
+            "MPS backend out of memory (MPS allocated: 6.00 {unit}, other allocations: 1.00 {unit}, \
+             max allowed: 7.50 {unit}). Tried to allocate 1.00 {unit} on private pool."
+        )
+    };
+    for (text, words) in [
+        (&*apple("GB"), "Apple's GPU"),
+        (&apple("GiB"), "Apple's GPU"),
+        ("torch.OutOfMemoryError: Allocation on device ", "backend:native"),
+        ("I bfc_allocator.cc:800] InUse at 0x7f00 next 3 of size 2048", "give all of it"),
+        ("Out \nof memory while trying to allocate 512 bytes.", "TF_CPP_MIN_LOG_LEVEL=0"),
+    ] {
+        assert_fails(&on_file("explain", text, &[]), 2, words);
     }
 }
 

@@ -222,6 +222,15 @@ fn a_free_block_that_is_large_enough_is_said_to_be_someone_elses() {
 }
 
 #[test]
+fn what_the_driver_kept_is_no_hole() {
+    let verdict = |hole| {
+        let segments = [segment(0, &[(LIVE, 500), (FREE, hole), (LIVE, 500)])];
+        explain(snapshot(&segments, &[oom(200, 210)]), &[])["verdict"].clone()
+    };
+    assert_eq!([verdict(2), verdict(100)], ["full", "fragmented"]);
+}
+
+#[test]
 fn tightfit_is_advised_only_where_it_would_help() {
     let advice = |blocks: &[_], request| {
         let report = explain(snapshot(&[segment(0, blocks)], &[oom(request, 10)]), &[]);

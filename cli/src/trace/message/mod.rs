@@ -25,6 +25,8 @@ pub enum Speaker {
 #[derive(Clone, Debug, Default)]
 pub struct Message {
     pub speaker: Speaker,
+    /// Whether it names another maker's GPU, as with HIP or XPU.
+    pub is_not_cuda: bool,
     pub line: u32,
     /// How many errors the text holds.
     pub count: usize,

@@ -8,6 +8,8 @@ use super::{Found, HUGE, Message, Speaker, after, number, size};
 const TRIED: &str = "Triedtoallocate";
 const REJECTED: &str = "Allocationwaspreemptivelyrejected";
 const ASYNC: &str = "Currentlyallocated:";
+/// What stands for `CUDA` on other GPUs.
+const MAKERS: [&str; 3] = ["HIP", "XPU", "NPU"];
 /// The most that an error has from its start to its last figure, with a long list of processes.
 const LONGEST: usize = 4096;
 const BATCH: usize = 1 << 16;
@@ -41,6 +43,10 @@ fn others(text: &str, reserved: u64) -> Option<u64> {
 
 fn native(text: &str) -> Option<Message> {
     let request = &text[TRIED.len()..];
+    // Apple's GPUs have an allocator and a wording of their own.
+    if request[..request.len().min(32)].contains("pool") {
+        return None;
+    }
     let requested = size(request).or(request.starts_with("morethan1EB").then_some(HUGE))?;
     let gpu = after(&text[..text.len().min(48)], "GPU").and_then(number);
     let gpu = gpu.and_then(|gpu| gpu.try_into().ok());
@@ -114,7 +120,11 @@ impl Scanner {
             while let Some(start) = starts.next_if(|start| *start < done) {
                 let end = starts.peek().map_or(text.len(), |next| *next).min(start + LONGEST);
                 let (_, line) = self.lines[self.lines.partition_point(|(at, _)| *at <= start) - 1];
-                parse(&text[start..end]).into_iter().for_each(|m| found.add(Message { line, ..m }));
+                let maker = text[..start].strip_suffix("outofmemory.");
+                let is_not_cuda =
+                    maker.is_some_and(|maker| MAKERS.iter().any(|m| maker.ends_with(m)));
+                let message = parse(&text[start..end]).map(|m| Message { line, is_not_cuda, ..m });
+                message.into_iter().for_each(|message| found.add(message));
             }
         }
         self.squeezed.drain(..done);

@@ -65,6 +65,8 @@ impl Shortage {
         }
         if verdict == Verdict::Full && self.needed() > self.capacity {
             text += &format!(". The job needs at least {}", ByteSize(self.needed()));
+        } else if verdict == Verdict::Full && self.ruling.is_none() {
+            text += ". No allocator can count on those last bytes";
         }
         if let Some(largest) = self.largest_free_block.filter(|_| verdict == Verdict::Fragmented) {
             text += &format!(". The largest free block is {}", ByteSize(largest));
