@@ -167,7 +167,7 @@ class CuPyOutOfMemoryError(MemoryError):
 def test_cupy_collects_cycles_before_it_raises_its_own_error(monkeypatch):
     allocators, names = [], types.SimpleNamespace
     cuda = names(
-        runtime=names(is_hip=False, getDevice=lambda: 0),
+        runtime=names(is_hip=False, getDevice=lambda: 0, deviceCanAccessPeer=None),
         memory=names(OutOfMemoryError=CuPyOutOfMemoryError),
         get_current_stream=lambda device: names(ptr=0),
         UnownedMemory=lambda address, size, owner, device: owner,

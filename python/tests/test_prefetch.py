@@ -228,12 +228,12 @@ def test_a_copy_to_the_host_has_a_borrowers_writes(size):
 def test_a_signals_handler_may_allocate_without_the_gil_while_the_loop_waits():
     library, statuses, handled = ctypes.CDLL(_native.__file__), [], threading.Event()
     stream, address = ctypes.c_void_p(), ctypes.c_uint64()
-    library.tightfit_stream_open(0, ctypes.c_size_t(0), ctypes.byref(stream), None)
+    library.tightfit_stream_open(0, ctypes.c_size_t(0), ctypes.byref(stream))
 
     def allocate(*_):
         size, out = ctypes.c_uint64(1024), ctypes.byref(address)
-        statuses.append(library.tightfit_allocate(stream, None, size, out, None))
-        statuses.append(library.tightfit_free(0, address, None))
+        statuses.append(library.tightfit_allocate(stream, size, out))
+        statuses.append(library.tightfit_free(address))
         handled.set()
 
     def source():
