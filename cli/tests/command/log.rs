@@ -124,7 +124,7 @@ fn a_file_that_cannot_be_used_is_named_with_the_way_to_one_that_can() {
         (
             b"torch.OutOfMemoryError: Allocation on device \n",
             "without its figures",
-            "_dump_snapshot",
+            "backend:native",
         ),
         (b"\x89PNG\r\n", "a picture", "the text of the error"),
         (&tar, "a tar archive", "unpack"),
