@@ -6,7 +6,7 @@ use alloc::vec::Vec;
 use core::iter::successors;
 
 use super::Want;
-use super::lists::{FreeLists, Reach, TIERS, Tag};
+use super::lists::{FreeLists, Header, Reach, TIERS};
 use crate::base::addr::{Span, round_up};
 use crate::heap::{ChunkId, Heap};
 use crate::vm::Hole;
@@ -21,7 +21,7 @@ pub(super) struct Holes {
 }
 
 /// The first chunk of the run that leads up to `id`, or else `id`.
-pub(super) fn run_start(heap: &Heap<Tag>, reach: Reach, id: ChunkId) -> ChunkId {
+pub(super) fn run_start(heap: &Heap<Header>, reach: Reach, id: ChunkId) -> ChunkId {
     let before = |&id: &ChunkId| Some(heap[id].prev).filter(|&prev| reach.has(heap, prev));
     successors(Some(id), before).last().unwrap_or(id)
 }
@@ -64,7 +64,7 @@ impl Holes {
     pub fn take_pieces(&self, lists: &mut FreeLists) -> ChunkId {
         self.pieces.iter().rev().fold(ChunkId::NONE, |next, &piece| {
             let id = lists.take(piece);
-            lists.heap.tag_mut(id).piece = next;
+            lists.heap.header_mut(id).piece = next;
             id
         })
     }

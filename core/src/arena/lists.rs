@@ -30,7 +30,7 @@ pub(crate) enum Owner {
 
 /// What is kept with a taken chunk.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Tag {
+pub(crate) struct Header {
     /// The lane that the block was allocated for, and returns to.
     pub lane: LaneId,
     /// A block in a view or behind a guard is a chunk by itself, at its user's address, and this starts
@@ -48,14 +48,14 @@ pub(crate) struct Tag {
 pub(super) struct Reach(pub [ListId; 2]);
 
 impl Reach {
-    pub fn has(self, heap: &Heap<Tag>, id: ChunkId) -> bool {
+    pub fn has(self, heap: &Heap<Header>, id: ChunkId) -> bool {
         self.0.contains(&heap[id].list)
     }
 }
 
 pub(crate) struct FreeLists {
     /// Others change only its taken chunks.
-    pub(super) heap: Heap<Tag>,
+    pub(super) heap: Heap<Header>,
     pub lanes: Lanes,
     spare: Vec<ListId>,
 }
@@ -156,14 +156,14 @@ impl FreeLists {
 
     pub(super) fn take(&mut self, Hole { span, first, tier }: Hole) -> ChunkId {
         let id = self.heap.take(first, span);
-        *self.heap.tag_mut(id) = Tag { tier, ..Tag::default() };
+        *self.heap.header_mut(id) = Header { tier, ..Header::default() };
         id
     }
 
     /// Adds a span as one taken chunk with no neighbours.
     pub(super) fn add(&mut self, span: Span, tier: Tier) -> ChunkId {
         let id = self.heap.add_span(span);
-        *self.heap.tag_mut(id) = Tag { tier, ..Tag::default() };
+        *self.heap.header_mut(id) = Header { tier, ..Header::default() };
         id
     }
 
@@ -178,14 +178,14 @@ impl FreeLists {
     /// Frees a taken chunk into `lane`, behind that lane's `ticket`.
     #[cold]
     pub(super) fn give(&mut self, id: ChunkId, lane: LaneId, ticket: u64) {
-        let list = self.open(lane, self.heap[id].tag.tier, ticket);
+        let list = self.open(lane, self.heap[id].header.tier, ticket);
         self.heap.free(id, list, ticket);
     }
 
     /// The warm path's `give`, for a claim without pieces and its own lane.
     #[inline(always)]
     pub fn give_warm(&mut self, id: ChunkId) {
-        let Tag { lane: own, tier, .. } = self.heap[id].tag;
+        let Header { lane: own, tier, .. } = self.heap[id].header;
         let lane = &mut self.lanes[own];
         lane.unpin();
         match (lane.lists[tier as usize], lane.stamp_now()) {

@@ -29,7 +29,7 @@ use core::iter::successors;
 
 pub use kind::AllocatorKind;
 use lists::FreeLists;
-pub(crate) use lists::{Owner, Tag};
+pub(crate) use lists::{Header, Owner};
 pub(crate) use paged::Paged;
 pub(crate) use regions::{Direct, Regions, SizeClasses};
 pub use slack::Slack;
@@ -65,24 +65,24 @@ pub(crate) struct Arena {
 impl Arena {
     /// Only to read: memory changes hands by claims alone.
     #[inline(always)]
-    pub fn heap(&self) -> &Heap<Tag> {
+    pub fn heap(&self) -> &Heap<Header> {
         &self.lists.heap
     }
 
     /// See [`Heap::register`].
     #[inline(always)]
-    pub fn register(&mut self, claim: ChunkId, stamp: u64, word: u64, tag: Tag) {
-        self.lists.heap.register(claim, stamp, word, tag);
+    pub fn register(&mut self, claim: ChunkId, stamp: u64, word: u64, header: Header) {
+        self.lists.heap.register(claim, stamp, word, header);
     }
 
     #[inline(always)]
-    pub fn unregister(&mut self, addr: u64, accept: impl Fn(&Tag) -> bool) -> Option<ChunkId> {
+    pub fn unregister(&mut self, addr: u64, accept: impl Fn(&Header) -> bool) -> Option<ChunkId> {
         self.lists.heap.unregister(addr, accept)
     }
 
     /// Keeps the warm path from freeing a block.
     pub fn leave_warm_path(&mut self, block: ChunkId) {
-        self.lists.heap.tag_mut(block).plain_owner = None;
+        self.lists.heap.header_mut(block).plain_owner = None;
     }
 
     /// A lane's free chunks, without the addresses that have no page.
@@ -115,17 +115,17 @@ impl Arena {
 /// Claims. One keeps its lane open until it is freed.
 impl Arena {
     /// The warm path: takes the best fit within the lane's reach, as much as it has up to `most`. The
-    /// caller gives the claim the tag that is returned with it.
+    /// caller gives the claim the header that is returned with it.
     #[inline(always)]
-    pub fn take_untagged(
+    pub fn take_bare(
         &mut self,
         lane: LaneId,
         tier: Tier,
         size: u64,
         most: u64,
-    ) -> Option<(ChunkId, Tag)> {
+    ) -> Option<(ChunkId, Header)> {
         let id = self.lists.take_best_fit(lane, tier, size, most)?;
-        Some((id, Tag { lane, tier, ..Tag::default() }))
+        Some((id, Header { lane, tier, ..Header::default() }))
     }
 
     /// The same with headroom, in whichever tier is open to the request.
@@ -133,8 +133,8 @@ impl Arena {
         let (tier, most) = (self.tier_of(size), self.headroom.pad(size));
         let may_share = tier == Tier::Small && !self.is_segregated;
         let mut tiers = [tier].into_iter().chain(may_share.then_some(Tier::Large));
-        let (id, tag) = tiers.find_map(|tier| self.take_untagged(lane, tier, size, most))?;
-        *self.lists.heap.tag_mut(id) = tag;
+        let (id, header) = tiers.find_map(|tier| self.take_bare(lane, tier, size, most))?;
+        *self.lists.heap.header_mut(id) = header;
         Some(id)
     }
 
@@ -154,7 +154,7 @@ impl Arena {
     pub fn homes(&self, claim: ChunkId) -> impl Iterator<Item = Span> {
         let (heap, span) = (self.heap(), self.heap()[claim].span());
         let is_moved = self.table.views.home_of(span.start) != span.start;
-        let pieces = successors(heap[claim].tag.piece.get(), |&id| heap[id].tag.piece.get());
+        let pieces = successors(heap[claim].header.piece.get(), |&id| heap[id].header.piece.get());
         let homes = pieces.filter(move |_| is_moved).map(|id| heap[id].span());
         // A guard may come before it.
         let mut before = homes.clone().map(Span::len).sum::<u64>().saturating_sub(span.len());
@@ -168,16 +168,16 @@ impl Arena {
 
     /// Frees a claim into its own lane, behind the work queued there so far.
     pub fn free(&mut self, id: ChunkId) {
-        let lane = self.lists.heap[id].tag.lane;
+        let lane = self.lists.heap[id].header.lane;
         self.free_into(id, lane, self.lists.lanes[lane].ticket());
     }
 
     /// Frees a claim into `lane`, behind that lane's `ticket`.
     pub fn free_into(&mut self, id: ChunkId, lane: LaneId, ticket: u64) {
-        let Chunk { addr, tag, .. } = self.lists.heap[id];
-        self.lists.lanes[tag.lane].unpin();
-        self.free_pieces(tag.piece.get().unwrap_or(id), lane, ticket);
-        if tag.piece != ChunkId::NONE {
+        let Chunk { addr, header, .. } = self.lists.heap[id];
+        self.lists.lanes[header.lane].unpin();
+        self.free_pieces(header.piece.get().unwrap_or(id), lane, ticket);
+        if header.piece != ChunkId::NONE {
             self.table.views.leave(addr);
             self.lists.heap.remove_span(id);
         }
@@ -185,48 +185,49 @@ impl Arena {
 
     fn free_pieces(&mut self, mut piece: ChunkId, lane: LaneId, ticket: u64) {
         while let Some(id) = piece.get() {
-            piece = self.lists.heap[id].tag.piece;
+            piece = self.lists.heap[id].header.piece;
             self.lists.give(id, lane, ticket);
         }
     }
 
     /// Returns a claim for the same memory whose chunk starts at `addr`, which lies inside it.
     pub fn offset(&mut self, id: ChunkId, addr: u64) -> ChunkId {
-        let (span, tag) = (self.lists.heap[id].span(), self.lists.heap[id].tag);
+        let (span, header) = (self.lists.heap[id].span(), self.lists.heap[id].header);
         if addr == span.start {
             return id;
         }
-        tag.piece.get().inspect(|_| self.lists.heap.remove_span(id));
+        header.piece.get().inspect(|_| self.lists.heap.remove_span(id));
         let record = self.lists.heap.add_span(Span { start: addr, ..span });
-        *self.lists.heap.tag_mut(record) = Tag { piece: tag.piece.get().unwrap_or(id), ..tag };
+        *self.lists.heap.header_mut(record) =
+            Header { piece: header.piece.get().unwrap_or(id), ..header };
         record
     }
 
     /// Frees what a claim at its home address has beyond `size`, which no work has used for it.
     pub fn shrink(&mut self, id: ChunkId, size: u64) {
-        let (whole, tag) = (self.lists.heap[id].size, self.lists.heap[id].tag);
-        if whole > size && tag.piece == ChunkId::NONE {
+        let (whole, header) = (self.lists.heap[id].size, self.lists.heap[id].header);
+        if whole > size && header.piece == ChunkId::NONE {
             let rest = self.lists.heap.split(id, size);
-            *self.lists.heap.tag_mut(rest) = tag;
-            self.lists.give(rest, tag.lane, self.lists.lanes[tag.lane].ticket());
+            *self.lists.heap.header_mut(rest) = header;
+            self.lists.give(rest, header.lane, self.lists.lanes[header.lane].ticket());
         }
     }
 
-    fn claim(&mut self, id: ChunkId, tag: Tag) -> ChunkId {
-        *self.lists.heap.tag_mut(id) = tag;
-        self.lists.lanes[tag.lane].pin();
+    fn claim(&mut self, id: ChunkId, header: Header) -> ChunkId {
+        *self.lists.heap.header_mut(id) = header;
+        self.lists.lanes[header.lane].pin();
         id
     }
 
-    /// Claims a chunk whose tag has its tier.
+    /// Claims a chunk whose header has its tier.
     fn claim_for(&mut self, id: ChunkId, want: &Want) -> ChunkId {
-        self.claim(id, Tag { lane: want.lane, ..self.lists.heap[id].tag })
+        self.claim(id, Header { lane: want.lane, ..self.lists.heap[id].header })
     }
 
     /// Claims a block at `addr` in a view, whose home chunks start with `piece`.
     pub fn claim_in_view(&mut self, addr: u64, piece: ChunkId, want: &Want) -> ChunkId {
         let id = self.lists.heap.add_span(Span::at(addr, want.size));
-        self.claim(id, Tag { lane: want.lane, piece, ..Tag::default() })
+        self.claim(id, Header { lane: want.lane, piece, ..Header::default() })
     }
 }
 
@@ -246,7 +247,7 @@ impl Arena {
 
     fn take_aligned(&mut self, want: &Want, tier: Tier) -> Option<ChunkId> {
         let id = self.lists.take_aligned(want, tier)?;
-        Some(self.claim(id, Tag { lane: want.lane, tier, ..Tag::default() }))
+        Some(self.claim(id, Header { lane: want.lane, tier, ..Header::default() }))
     }
 
     /// Takes from the smallest listed hole that fits.
@@ -297,7 +298,7 @@ impl Arena {
         let (heap, views) = (&self.lists.heap, &self.table.views);
         let (mut bytes, mut in_views) = (0, 0);
         for claim in claims.iter().map(|&id| &heap[id]) {
-            let pieces = successors(claim.tag.piece.get(), |&id| heap[id].tag.piece.get());
+            let pieces = successors(claim.header.piece.get(), |&id| heap[id].header.piece.get());
             let size = pieces.clone().map(|id| heap[id].size).reduce(|a, b| a + b);
             let mut at = claim.span().end - size.unwrap_or(claim.size);
             for home in pieces.map(|id| heap[id].span()) {

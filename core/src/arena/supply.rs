@@ -16,7 +16,7 @@ impl Arena {
     }
 
     pub fn add_pages(&mut self, chunk: ChunkId, pages: Vec<Page>, want: &Want) {
-        if self.lists.heap[chunk].tag.tier == Tier::Small {
+        if self.lists.heap[chunk].header.tier == Tier::Small {
             self.small_bytes += self.lists.heap[chunk].size;
         }
         pages.into_iter().for_each(|page| self.table.add_page(page));

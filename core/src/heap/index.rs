@@ -53,7 +53,7 @@ impl AddressIndex {
         }
     }
 
-    /// Removes the chunk at `addr`, if there is one and its tag is accepted.
+    /// Removes the chunk at `addr`, if there is one and its header is accepted.
     #[inline(always)]
     pub fn remove<T>(
         &mut self,
@@ -67,7 +67,7 @@ impl AddressIndex {
         while chunks[id].addr != addr {
             (before, id) = (id, chunks[id].link.get()?);
         }
-        if !accept(&chunks[id].tag) {
+        if !accept(&chunks[id].header) {
             return None;
         }
         let next = chunks[id].link;

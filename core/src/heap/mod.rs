@@ -70,16 +70,16 @@ impl<T: Copy + Default> Heap<T> {
         self.slab.edit().remove(id);
     }
 
-    /// Registers a taken chunk under its address, with a stamp, a [word](Chunk::word) and a tag.
+    /// Registers a taken chunk under its address, with a stamp, a [word](Chunk::word) and a header.
     #[inline(always)]
-    pub fn register(&mut self, id: ChunkId, stamp: u64, word: u64, tag: T) {
+    pub fn register(&mut self, id: ChunkId, stamp: u64, word: u64, header: T) {
         let chunks = self.slab.edit().chunks;
-        (chunks[id].stamp, chunks[id].tag) = (stamp, tag);
+        (chunks[id].stamp, chunks[id].header) = (stamp, header);
         chunks[id].children = [word as u32, (word >> 32) as u32].map(ChunkId);
         self.registered.insert(chunks, id);
     }
 
-    /// Unregisters the chunk at `addr`, if its tag is accepted. It stays taken.
+    /// Unregisters the chunk at `addr`, if its header is accepted. It stays taken.
     #[inline(always)]
     pub fn unregister(&mut self, addr: u64, accept: impl Fn(&T) -> bool) -> Option<ChunkId> {
         self.registered.remove(self.slab.edit().chunks, addr, accept)
@@ -94,8 +94,8 @@ impl<T: Copy + Default> Heap<T> {
         self.registered.ids(self.slab.chunks())
     }
 
-    pub fn tag_mut(&mut self, id: ChunkId) -> &mut T {
-        &mut self.slab.edit().chunks[id].tag
+    pub fn header_mut(&mut self, id: ChunkId) -> &mut T {
+        &mut self.slab.edit().chunks[id].header
     }
 
     #[inline(always)]

@@ -35,7 +35,7 @@ impl ListId {
     }
 }
 
-/// One cache line, given a tag of up to 12 bytes.
+/// One cache line, given a header of up to 12 bytes.
 #[derive(Clone, Copy, Default)]
 #[repr(align(64))]
 pub(crate) struct Chunk<T> {
@@ -52,7 +52,7 @@ pub(crate) struct Chunk<T> {
     pub(super) children: [ChunkId; 2],
     /// While free, the next chunk of its size. While registered, the next in its chain of the index.
     pub(super) link: ChunkId,
-    pub tag: T,
+    pub header: T,
 }
 
 impl<T> Chunk<T> {

@@ -9,7 +9,7 @@ use alloc::vec::Vec;
 use hashbrown::HashMap;
 
 use super::{Account, Stats};
-use crate::arena::{Arena, Owner, Rounding, Tag};
+use crate::arena::{Arena, Header, Owner, Rounding};
 use crate::base::addr::raise;
 use crate::base::report::{Allocation, Site};
 use crate::base::sync::Counter;
@@ -132,7 +132,7 @@ impl Blocks {
     pub fn admit(
         &mut self,
         arena: &mut Arena,
-        (id, tag): (ChunkId, Tag),
+        (id, header): (ChunkId, Header),
         (bytes, size): (u64, u64),
         id_ranges: &Counter,
     ) -> u64 {
@@ -144,11 +144,11 @@ impl Blocks {
         self.in_use.add(size);
         self.requested.add(bytes);
         raise(&mut self.largest, size);
-        if tag.owner == Owner::Framework {
+        if header.owner == Owner::Framework {
             self.account.add(bytes, size);
         }
         let addr = arena.heap()[id].addr;
-        arena.register(id, self.allocations + self.id_offset, bytes, tag);
+        arena.register(id, self.allocations + self.id_offset, bytes, header);
         addr
     }
 
@@ -159,7 +159,7 @@ impl Blocks {
         addr: u64,
         owner: Owner,
     ) -> Option<(ChunkId, u64)> {
-        let id = arena.unregister(addr, |tag| tag.owner == owner)?;
+        let id = arena.unregister(addr, |header| header.owner == owner)?;
         let size = self.size_for(arena.heap()[id].word());
         self.count_out(arena, id, size, owner);
         Some((id, size))
@@ -168,7 +168,7 @@ impl Blocks {
     /// The same if the block is plain, and so rounded up only to a quantum.
     #[inline(always)]
     pub fn dismiss_plain(&mut self, arena: &mut Arena, addr: u64, owner: Owner) -> Option<ChunkId> {
-        let id = arena.unregister(addr, |tag| tag.plain_owner == Some(owner))?;
+        let id = arena.unregister(addr, |header| header.plain_owner == Some(owner))?;
         self.count_out(arena, id, self.rounding.to_unit(arena.heap()[id].word()), owner);
         Some(id)
     }
@@ -205,7 +205,9 @@ impl Blocks {
             address: chunk.addr,
             requested_size: chunk.word(),
             allocated_size: self.size_for(chunk.word()),
-            stream: arena.lists.lanes[chunk.tag.lane].timeline().map_or(0, |timeline| timeline.id),
+            stream: arena.lists.lanes[chunk.header.lane]
+                .timeline()
+                .map_or(0, |timeline| timeline.id),
             site: note.as_ref().and_then(|note| note.site.clone()),
         };
         Record { facts, note }
@@ -235,11 +237,11 @@ impl Blocks {
         ensure(live().count() as u64 == stats.live_allocations, "live blocks are counted")?;
         let sizes = live().map(|id| self.size_for(heap[id].word()));
         ensure(sizes.sum::<u64>() == stats.in_use, "in_use is the live blocks")?;
-        let counted = live().filter(|&id| heap[id].tag.owner == Owner::Framework);
+        let counted = live().filter(|&id| heap[id].header.owner == Owner::Framework);
         let requested: u64 = counted.map(|id| heap[id].word()).sum();
         ensure(requested == self.account.0[0].requested.now, "the account is its live blocks")?;
         ensure(live().all(|id| heap[id].word() <= heap[id].size), "a block fits its claim")?;
-        let special = live().filter(|&id| heap[id].tag.plain_owner.is_none());
+        let special = live().filter(|&id| heap[id].header.plain_owner.is_none());
         let extras = special.filter(|id| self.extras.contains_key(id)).count();
         ensure(extras == self.extras.len(), "extras are of live blocks that are not plain")
     }

@@ -6,7 +6,7 @@ use alloc::sync::Arc;
 
 use super::reclaim::await_events;
 use super::{Note, Pool, Record, Shard, Users};
-use crate::arena::{Owner, Tag, Want};
+use crate::arena::{Header, Owner, Want};
 use crate::base::addr::{QUANTUM, check_alignment, round_up};
 use crate::base::error::{Error, Result};
 use crate::base::report::Allocation;
@@ -112,14 +112,14 @@ impl Pool {
         let Claim { shard, chunk, owner, facts } = claim;
         let (note, splits) = (note.map(Arc::new), self.config.source.splits());
         shard.with(|Shard { arena, blocks, .. }| {
-            let tag = arena.heap()[chunk].tag;
-            let is_plain = splits && tag.piece == ChunkId::NONE && note.is_none();
+            let header = arena.heap()[chunk].header;
+            let is_plain = splits && header.piece == ChunkId::NONE && note.is_none();
             if note.is_some() {
                 blocks.extra_mut(arena, chunk).note = note;
             }
-            let tag = Tag { owner, plain_owner: is_plain.then_some(owner), ..tag };
+            let header = Header { owner, plain_owner: is_plain.then_some(owner), ..header };
             let sizes = (facts.requested_size, facts.allocated_size);
-            blocks.admit(arena, (chunk, tag), sizes, &self.id_ranges)
+            blocks.admit(arena, (chunk, header), sizes, &self.id_ranges)
         })
     }
 
@@ -138,7 +138,7 @@ impl Pool {
             let record = blocks.record(arena, chunk);
             blocks.count_pending(size, 0);
             users.fences.extend(blocks.take_extra(chunk).users.iter().map(Timeline::fence));
-            let timeline = arena.lists.lanes[arena.heap()[chunk].tag.lane].timeline()?.clone();
+            let timeline = arena.lists.lanes[arena.heap()[chunk].header.lane].timeline()?.clone();
             Some(Detached { chunk, record, timeline })
         });
         detached.ok_or(Error::UnknownAddress(addr))

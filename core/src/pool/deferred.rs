@@ -74,7 +74,7 @@ impl DeferredFrees {
 
     /// Returns whether it is time to record events.
     pub fn push(&mut self, arena: &Arena, claim: ChunkId, size: u64, users: Users) -> bool {
-        let lane = arena.heap()[claim].tag.lane;
+        let lane = arena.heap()[claim].header.lane;
         let ticket = arena.lists.lanes[lane].ticket();
         self.queue.push_back(Entry { claim, size, lane, ticket, users, is_recorded: false });
         (self.bytes, self.unrecorded) = (self.bytes + size, self.unrecorded + size);

@@ -42,7 +42,7 @@ impl Pool {
             };
             let live = heap.registered().map(|id| (id, ExtentState::Live));
             for (id, state) in live.chain(deferred.claims().map(|id| (id, ExtentState::Pending))) {
-                list(heap[id].span(), heap[id].tag.lane, state);
+                list(heap[id].span(), heap[id].header.lane, state);
             }
             for (lane, _) in lanes.all() {
                 arena.free_memory(lane).for_each(|span| list(span, lane, ExtentState::Free));
@@ -61,7 +61,7 @@ impl Pool {
     /// The id of the private pool that a live block is in.
     pub fn private_pool_of(&self, addr: u64) -> Option<u64> {
         let find = |Shard { arena, .. }: &mut Shard| {
-            let lane = arena.heap()[arena.heap().find(addr)?].tag.lane;
+            let lane = arena.heap()[arena.heap().find(addr)?].header.lane;
             Some(named_pool(&arena.lists.lanes[lane]))
         };
         self.shards.search(find)?.1

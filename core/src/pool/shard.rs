@@ -9,7 +9,7 @@ use super::deferred::{DeferredFrees, Entry, Users};
 use super::reclaim::{DEPTH, Scope};
 use super::shards::Contention;
 use super::{Config, Pool, Record, Stats};
-use crate::arena::{Arena, Owner, Retention, Tag};
+use crate::arena::{Arena, Header, Owner, Retention};
 use crate::base::addr::{MAX_CAPACITY, round_up_size};
 use crate::base::error::{Error, Result};
 use crate::base::sync::{Counter, Lock, nanos};
@@ -90,7 +90,7 @@ impl Shard {
     pub fn free_behind(&mut self, id: ChunkId, size: u64, mut users: Users) -> Then {
         users.fences.extend(self.blocks.take_extra(id).users.iter().map(Timeline::fence));
         if users.is_empty() {
-            let lane = self.arena.heap()[id].tag.lane;
+            let lane = self.arena.heap()[id].header.lane;
             self.arena.free(id);
             return if self.gives_back { Then::GiveBack(lane) } else { self.after_free() };
         }
@@ -148,9 +148,9 @@ fn take_warm(
 ) -> Option<NonZeroU64> {
     shard.try_with(|Shard { arena, blocks, is_lost, .. }| {
         (!*is_lost && arena.headroom.note_request(size)).then_some(())?;
-        let (id, tag) = arena.take_untagged(lane, arena.tier_of(size), size, size)?;
-        let tag = Tag { owner, plain_owner: Some(owner), ..tag };
-        NonZeroU64::new(blocks.admit(arena, (id, tag), (bytes, size), id_ranges))
+        let (id, header) = arena.take_bare(lane, arena.tier_of(size), size, size)?;
+        let header = Header { owner, plain_owner: Some(owner), ..header };
+        NonZeroU64::new(blocks.admit(arena, (id, header), (bytes, size), id_ranges))
     })?
 }
 
@@ -194,8 +194,8 @@ impl Pool {
     ) -> Option<NonZeroU64> {
         let take = |Shard { arena, blocks, is_lost, .. }: &mut Shard| {
             let id = (!*is_lost).then(|| arena.take(lane, sizes.1))??;
-            let tag = Tag { owner, plain_owner: Some(owner), ..arena.heap()[id].tag };
-            NonZeroU64::new(blocks.admit(arena, (id, tag), sizes, &self.id_ranges))
+            let header = Header { owner, plain_owner: Some(owner), ..arena.heap()[id].header };
+            NonZeroU64::new(blocks.admit(arena, (id, header), sizes, &self.id_ranges))
         };
         shard.try_with(take).unwrap_or_else(|| {
             let start = nanos();
@@ -258,7 +258,7 @@ impl Pool {
     pub fn mark_use(&self, addr: u64, owner: Owner, user: &Arc<Timeline>) -> Result<bool> {
         let marked = self.shards.search(|Shard { arena, blocks, .. }| {
             let id = arena.heap().find(addr)?;
-            let lane = Some(arena.heap()[id].tag).filter(|tag| tag.owner == owner)?.lane;
+            let lane = Some(arena.heap()[id].header).filter(|header| header.owner == owner)?.lane;
             if arena.lists.lanes[lane].follows(user) {
                 return Some(false);
             }
