@@ -29,6 +29,34 @@ class Fault:
 
 FAULTS = [
     Fault(
+        "a sleep does not wait for work that is being queued",
+        "order/gate.rs",
+        "state.is_asleep = true);\n        self.await_passes();",
+        "state.is_asleep = true);",
+        "loom",
+    ),
+    Fault(
+        "a sleeping tag grows",
+        "pool/place.rs",
+        "shard.blocks.tag)).check_awake()?;",
+        "shard.blocks.tag));",
+        "loom",
+    ),
+    Fault(
+        "pages change sides under work that is being queued",
+        "order/gate.rs",
+        "self.await_passes();\n        section()",
+        "section()",
+        "loom",
+    ),
+    Fault(
+        "a page sleeps before its copy is done",
+        "pool/sleep.rs",
+        "|event| turn.await_copies(&**event)",
+        "|_| Ok::<_, Error>(())",
+        "sleep::",
+    ),
+    Fault(
         "a stream does not wait for a fence",
         "order/timeline.rs",
         "waiter.stream.wait(&*event)?;",

@@ -8,14 +8,15 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{CudaContext, CudaStream, DriverError};
 use tightfit_core::backend::{
-    DeviceInfo, DeviceMemory, DeviceResult, DeviceStream, DriverPool, DriverPools, PinnedMemory,
-    Streams, Usage, VirtualMemory,
+    DeviceInfo, DeviceMemory, DeviceResult, DeviceStream, DriverPool, DriverPools, HostPages,
+    PinnedMemory, Streams, Usage, VirtualMemory,
 };
 use tightfit_core::mib;
 
 use crate::driver::{ContextGuard, Driver, ForkSafe, call, location_of};
 use crate::driver_stream::{DriverStream, RawStream, failed};
 use crate::error::describe;
+use crate::host_pages::NumaPages;
 use crate::library::{Library, is_forked, unavailable};
 use crate::peers::PeerAccess;
 use crate::pool::Pool;
@@ -38,6 +39,7 @@ pub struct Device {
     access: Arc<PeerAccess>,
     info: DeviceInfo,
     has_virtual_memory: bool,
+    host_pages: Option<NumaPages>,
     has_rdma_pages: bool,
     has_exportable_pages: bool,
     has_pools: bool,
@@ -102,6 +104,7 @@ impl Device {
             (numa_node(&driver), context.ordinal(), 1);
         Ok(Self {
             copies: Arc::new(RawStream::new(&driver)?),
+            host_pages: has_virtual_memory.then(|| NumaPages::new(&driver, &info)).flatten(),
             driver,
             access: Arc::default(),
             info,
@@ -299,6 +302,10 @@ unsafe impl VirtualMemory for Device {
     unsafe fn unmap(&self, addr: u64, size: u64) -> DeviceResult<()> {
         // SAFETY: the caller vouches for the mapping.
         unsafe { self.access.unmap(&self.driver, addr, size) }
+    }
+
+    fn host_pages(&self) -> Option<&dyn HostPages> {
+        Some(self.host_pages.as_ref()?)
     }
 
     unsafe fn export_page(&self, page: u64) -> DeviceResult<i32> {

@@ -109,6 +109,7 @@ pub(crate) struct Driver {
     pub bytes: Gauge,
     pub address_bytes: Gauge,
     pub pinned_bytes: Gauge,
+    pub host_page_bytes: Gauge,
 }
 
 impl Driver {
@@ -120,6 +121,7 @@ impl Driver {
             bytes: Gauge::default(),
             address_bytes: Gauge::default(),
             pinned_bytes: Gauge::default(),
+            host_page_bytes: Gauge::default(),
         })
     }
 
@@ -182,7 +184,9 @@ impl Driver {
         usage.peak_bytes = self.bytes.peak.load(Relaxed);
         usage.address_bytes = self.address_bytes.now.load(Relaxed);
         usage.pinned_bytes = self.pinned_bytes.now.load(Relaxed);
-        usage.acquisitions = self.bytes.adds.load(Relaxed) + self.pinned_bytes.adds.load(Relaxed);
+        usage.host_page_bytes = self.host_page_bytes.now.load(Relaxed);
+        let memory = [&self.bytes, &self.pinned_bytes, &self.host_page_bytes];
+        usage.acquisitions = memory.iter().map(|gauge| gauge.adds.load(Relaxed)).sum();
         usage
     }
 }

@@ -22,6 +22,8 @@ mod device;
 mod driver;
 mod driver_stream;
 mod error;
+mod host_memory;
+mod host_pages;
 mod library;
 mod peers;
 mod platform;

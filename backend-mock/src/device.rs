@@ -5,10 +5,11 @@ use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use tightfit_core::backend::{
-    DeviceInfo, DeviceMemory, DeviceResult, DeviceStream, DriverPool, DriverPools, PinnedMemory,
-    Streams, Usage, VirtualMemory,
+    DeviceInfo, DeviceMemory, DeviceResult, DeviceStream, DriverPool, DriverPools, HostPages,
+    PinnedMemory, Streams, Usage, VirtualMemory,
 };
 use tightfit_core::{DeviceErrorKind, gib, mib};
 
@@ -24,11 +25,13 @@ use crate::stream::Stream;
 #[must_use]
 pub struct Builder {
     capacity: u64,
+    host_capacity: u64,
     granularity: u64,
     address_capacity: u64,
     pack_regions: bool,
     seed: u64,
     virtual_memory: bool,
+    host_pages: bool,
     streams: bool,
     pinned_memory: bool,
     driver_pools: bool,
@@ -41,6 +44,11 @@ impl Builder {
     /// Bytes of memory. The default is 80 GiB.
     pub fn capacity(self, capacity: u64) -> Self {
         Self { capacity, ..self }
+    }
+
+    /// Bytes of host memory that there are for host pages. The default is 1 TiB.
+    pub fn host_capacity(self, host_capacity: u64) -> Self {
+        Self { host_capacity, ..self }
     }
 
     /// The step of pages, and of the addresses of regions: a power of two, at least 256. The default
@@ -68,6 +76,11 @@ impl Builder {
     /// With `false`, offers plain regions only.
     pub fn virtual_memory(self, virtual_memory: bool) -> Self {
         Self { virtual_memory, ..self }
+    }
+
+    /// With `false`, cannot make pages in host memory, like an old driver.
+    pub fn host_pages(self, host_pages: bool) -> Self {
+        Self { host_pages, ..self }
     }
 
     /// With `false`, offers the runtime no streams, like a simple DMA engine.
@@ -106,6 +119,7 @@ impl Builder {
         let serial = DEVICES.fetch_add(1, Ordering::Relaxed);
         let geometry = Geometry {
             capacity: self.capacity,
+            host_capacity: self.host_capacity,
             granularity: self.granularity,
             address_capacity: self.address_capacity,
             region_alignment: if self.pack_regions { MIN_ALIGNMENT } else { self.granularity },
@@ -134,11 +148,13 @@ impl Device {
     pub fn builder() -> Builder {
         Builder {
             capacity: gib(80),
+            host_capacity: gib(1024),
             granularity: mib(2),
             address_capacity: 1 << 47,
             pack_regions: false,
             seed: 0,
             virtual_memory: true,
+            host_pages: true,
             streams: true,
             pinned_memory: true,
             driver_pools: true,
@@ -174,6 +190,12 @@ impl Device {
     /// Loses the device now. Every waiter wakes, and every call fails.
     pub fn lose(&self) {
         self.driver.control(|machine| machine.lose("lost on purpose".into()));
+    }
+
+    /// How long the work that has run would have taken, at 3,000 GB/s in the device's pages and 50 in
+    /// the host's.
+    pub fn busy_time(&self) -> Duration {
+        Duration::from_nanos(self.driver.control(|machine| machine.space.picoseconds) / 1000)
     }
 
     /// Calls and bytes so far. The controls, such as this one, do not count as calls.
@@ -262,7 +284,7 @@ unsafe impl VirtualMemory for Device {
     }
 
     unsafe fn release_page(&self, page: u64, size: u64) -> DeviceResult<()> {
-        self.driver.call("release_page", |machine| machine.space.release_page(page, size))
+        self.driver.call("release_page", |machine| machine.space.release_page(page, size, false))
     }
 
     unsafe fn map(&self, addr: u64, size: u64, page: u64) -> DeviceResult<()> {
@@ -271,6 +293,10 @@ unsafe impl VirtualMemory for Device {
 
     unsafe fn unmap(&self, addr: u64, size: u64) -> DeviceResult<()> {
         self.driver.call("unmap", |machine| machine.space.unmap(addr, size, &machine.host))
+    }
+
+    fn host_pages(&self) -> Option<&dyn HostPages> {
+        self.settings.host_pages.then_some(self)
     }
 
     /// A pipe that holds the page's name, so only this very device can import it.
@@ -297,6 +323,30 @@ unsafe impl VirtualMemory for Device {
                 .map_err(|error| CallError::Invalid(format!("no page was exported: {error}")))?;
             machine.space.retain_page(u64::from_le_bytes(name), size)
         })
+    }
+}
+
+// SAFETY: a host page differs from another only in what it is charged to.
+unsafe impl HostPages for Device {
+    fn create_host_page(&self, size: u64) -> DeviceResult<u64> {
+        self.driver.call("create_host_page", |machine| machine.space.create_host_page(size))
+    }
+
+    unsafe fn release_host_page(&self, page: u64, size: u64) -> DeviceResult<()> {
+        self.driver
+            .call("release_host_page", |machine| machine.space.release_page(page, size, true))
+    }
+
+    fn host_memory_left(&self) -> Option<u64> {
+        Some(self.driver.control(|machine| machine.space.host_left()))
+    }
+
+    fn device_memory_left(&self) -> DeviceResult<Option<u64>> {
+        self.driver.call("device_memory_left", |machine| Ok(Some(machine.space.device_left())))
+    }
+
+    fn clock(&self) -> Option<u64> {
+        Some(self.busy_time().as_nanos() as u64)
     }
 }
 

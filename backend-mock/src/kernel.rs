@@ -9,6 +9,10 @@ use crate::clock::{Clock, Operation};
 use crate::contents::{Conflict, Contents, Data, Segment};
 use crate::space::Space;
 
+/// Gigabytes a second that a kernel moves in the device's pages, and in the host's.
+const DEVICE_RATE: u64 = 3000;
+const HOST_RATE: u64 = 50;
+
 /// What a closure that stands in for a kernel can reach.
 ///
 /// Every access is checked. One that races with another operation, touches unmapped memory or runs
@@ -126,6 +130,8 @@ impl Memory<'_> {
             }
             mapping.accesses.record(operation);
             let page = self.space.pages.get_mut(&mapping.page).expect("a mapped page exists");
+            let rate = if page.is_on_host { HOST_RATE } else { DEVICE_RATE };
+            self.space.picoseconds = self.space.picoseconds.wrapping_add(len * 1000 / rate);
             let conflict = access(&mut page.contents, at - start..at - start + len, done);
             if let Some(Conflict { offset, verb: other_verb, other }) =
                 conflict.filter(|_| self.detect_races)

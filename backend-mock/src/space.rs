@@ -23,6 +23,7 @@ pub(crate) const MIN_ALIGNMENT: u64 = 256;
 pub(crate) struct Page {
     size: u64,
     mappings: u32,
+    pub is_on_host: bool,
     /// One for its creation, and one for each import.
     handles: u32,
     pub contents: Contents,
@@ -41,6 +42,7 @@ pub(crate) struct Mapping {
 /// The sizes that a device is built with.
 pub(crate) struct Geometry {
     pub capacity: u64,
+    pub host_capacity: u64,
     pub granularity: u64,
     pub address_capacity: u64,
     /// A region takes a multiple of this from the addresses.
@@ -49,10 +51,13 @@ pub(crate) struct Geometry {
 
 pub(crate) struct Space {
     capacity: u64,
+    host_capacity: u64,
     pub granularity: u64,
     address_capacity: u64,
     region_alignment: u64,
     pub usage: Usage,
+    /// How long the accesses so far would have taken.
+    pub picoseconds: u64,
     first_address: u64,
     next_address: u64,
     /// Freed addresses, by size. They come back first, as they do from a driver.
@@ -70,13 +75,21 @@ fn cost(size: u64) -> u64 {
     size.checked_next_multiple_of(MIN_ALIGNMENT).unwrap_or(size)
 }
 
+fn check_room(size: u64, left: u64) -> CallResult<()> {
+    let why = || format!("{size} bytes were asked for, and {left} are left");
+    if size > left { Err(CallError::OutOfMemory(why())) } else { Ok(()) }
+}
+
 impl Space {
     /// `serial` tells this device from the process's others.
     pub fn new(serial: u64, geometry: Geometry) -> Self {
-        let Geometry { capacity, granularity, address_capacity, region_alignment } = geometry;
+        let Geometry { capacity, host_capacity, granularity, address_capacity, region_alignment } =
+            geometry;
         let first_address = (serial % 2048 + 1) * DEVICE_STRIDE;
         Self {
             capacity,
+            host_capacity,
+            picoseconds: 0,
             granularity,
             address_capacity,
             region_alignment,
@@ -124,14 +137,17 @@ impl Space {
         self.remove_region(addr, size, host).map(|()| self.usage.bytes -= cost(size))
     }
 
+    pub fn device_left(&self) -> u64 {
+        self.capacity - self.usage.bytes
+    }
+
+    pub fn host_left(&self) -> u64 {
+        self.host_capacity - self.usage.host_page_bytes
+    }
+
     /// Takes bytes from the capacity.
     pub fn charge(&mut self, size: u64) -> CallResult<()> {
-        let left = self.capacity - self.usage.bytes;
-        if size > left {
-            return Err(CallError::OutOfMemory(format!(
-                "{size} bytes were asked for, and {left} are left"
-            )));
-        }
+        check_room(size, self.device_left())?;
         self.usage.bytes += size;
         self.usage.peak_bytes = self.usage.peak_bytes.max(self.usage.bytes);
         self.usage.acquisitions += 1;
@@ -142,7 +158,7 @@ impl Space {
     pub fn add_region(&mut self, size: u64) -> CallResult<u64> {
         require(size > 0, || "a region cannot be empty".into())?;
         let addr = self.take_addresses(size.next_multiple_of(self.region_alignment))?;
-        let page = self.add_page(size);
+        let page = self.add_page(size, false);
         self.attach(addr, size, page, true);
         Ok(addr)
     }
@@ -184,19 +200,30 @@ impl Space {
 
     pub fn create_page(&mut self, size: u64) -> CallResult<u64> {
         self.check_size(size)?;
-        self.charge(size).map(|()| self.add_page(size))
+        self.charge(size).map(|()| self.add_page(size, false))
     }
 
-    fn add_page(&mut self, size: u64) -> u64 {
+    pub fn create_host_page(&mut self, size: u64) -> CallResult<u64> {
+        self.check_size(size)?;
+        check_room(size, self.host_left())?;
+        self.usage.host_page_bytes += size;
+        self.usage.acquisitions += 1;
+        Ok(self.add_page(size, true))
+    }
+
+    fn add_page(&mut self, size: u64, is_on_host: bool) -> u64 {
         self.next_page += 1;
         self.pages.insert(
             self.next_page,
-            Page { size, mappings: 0, handles: 1, contents: Contents::new(size) },
+            Page { size, is_on_host, mappings: 0, handles: 1, contents: Contents::new(size) },
         );
         self.next_page
     }
 
-    pub fn release_page(&mut self, page: u64, size: u64) -> CallResult<()> {
+    pub fn release_page(&mut self, page: u64, size: u64, is_on_host: bool) -> CallResult<()> {
+        require(self.whole_page(page, size)?.is_on_host == is_on_host, || {
+            format!("page {page} is in the other kind of memory")
+        })?;
         if self.whole_page(page, size)?.handles > 1 {
             self.pages.entry(page).and_modify(|page| page.handles -= 1);
             return Ok(());
@@ -205,7 +232,7 @@ impl Space {
             format!("page {page} is still mapped")
         })?;
         self.pages.remove(&page);
-        self.usage.bytes -= size;
+        *if is_on_host { &mut self.usage.host_page_bytes } else { &mut self.usage.bytes } -= size;
         Ok(())
     }
 

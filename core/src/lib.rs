@@ -46,7 +46,7 @@ pub use base::addr::{ByteSize, gib, kib, mib};
 pub use base::error::{
     DeviceError, DeviceErrorKind, DriverPoolUsage, Error, OutOfMemory, OutOfMemoryKind, Result,
 };
-pub use base::report::{Allocation, Damage, Report, Side, Site};
+pub use base::report::{Allocation, Damage, Overflow, Report, Side, Site};
 pub use base::shape::{Element, ElementType, Shape};
 #[doc(no_inline)]
 pub use bytemuck::Pod;
@@ -58,6 +58,7 @@ pub use handles::buffer::Buffer;
 pub use handles::lease::Lease;
 pub use handles::private::PrivatePool;
 pub use handles::stream::Stream;
+pub use handles::tag::{Contents, Tag};
 pub use host::{HostBuffer, HostPool, HostPools, HostPoolsBuilder, HostStats};
 pub use pool::Stats;
 #[doc(hidden)]
@@ -78,7 +79,7 @@ pub mod backend {
     pub use crate::base::sync::lock_is_held;
     pub use crate::device::{
         DeviceEvent, DeviceInfo, DeviceMemory, DeviceResult, DeviceStream, DriverPool, DriverPools,
-        GraphToken, HostSpan, PinnedMemory, Platform, Streams, Usage, VirtualMemory,
+        GraphToken, HostPages, HostSpan, PinnedMemory, Platform, Streams, Usage, VirtualMemory,
     };
 }
 

@@ -20,12 +20,14 @@ const FOLDERS: [&str; 13] = [
     "framework",
 ];
 
-const CUDA_MODULES: [&str; 12] = [
+const CUDA_MODULES: [&str; 14] = [
     "error",
     "stub",
     "library",
     "driver",
     "peers",
+    "host_memory",
+    "host_pages",
     "driver_stream",
     "pool",
     "device",

@@ -6,8 +6,8 @@
 
 use tightfit::mock::{self, Graph};
 use tightfit::{
-    AllocatorKind, Buffer, DeviceErrorKind, Error, OutOfMemoryKind, PrivatePool, Runtime, Slack,
-    Stream,
+    AllocatorKind, Buffer, Contents, DeviceErrorKind, Error, OutOfMemoryKind, PrivatePool, Report,
+    Runtime, Slack, Stream, Tag,
 };
 
 const GRANULE: u64 = 4096;
@@ -17,6 +17,7 @@ struct Block {
     size: u64,
     pattern: [u8; 4],
     stream: Stream,
+    tag: Option<usize>,
     /// `None` for a raw block.
     buffer: Option<Buffer<u8>>,
 }
@@ -27,6 +28,9 @@ struct World {
     ceiling: u64,
     /// Whether it is best-fit without guards, for which the model knows every figure.
     is_plain: bool,
+    overflow: u64,
+    /// None, or two.
+    tags: Vec<Tag>,
     streams: [Stream; 3],
     private: Option<PrivatePool>,
     /// With the stream that each is launched on, and the address of the buffer that it reads.
@@ -60,14 +64,19 @@ impl World {
             .build();
         let (kind, layers) = if pages < 128 { (0, 0) } else { (pages / 4 % 4, slack / 3 % 8) };
         let kind = AllocatorKind::ALL[usize::from(kind)];
+        let is_paged = kind == AllocatorKind::BestFit && mode & 6 != 0;
+        let overflow = if is_paged && seed % 3 == 0 { ceiling / 2 } else { 0 };
         let mut builder = Runtime::builder(gpu.clone())
+            .overflow(overflow)
             .guard(layers & 1 != 0)
             .poison(layers & 2 != 0)
             .quarantine(if layers & 4 != 0 { ceiling / 4 } else { 0 })
             // A panic in a handler is ignored.
             .on_report(|report| {
-                eprintln!("a false report: {report}");
-                std::process::abort()
+                if !matches!(report, Report::Overflow(_)) {
+                    eprintln!("a false report: {report}");
+                    std::process::abort()
+                }
             })
             .virtual_memory(mode & 6 != 0)
             .page_size(GRANULE * u64::from(1 + pages % 4))
@@ -88,7 +97,10 @@ impl World {
         if seed % 4 == 0 {
             streams[1..].iter().for_each(|stream| runtime.give_shard(stream));
         }
+        let names = if is_paged && seed % 5 < 2 { &["a", "b"][..] } else { &[] };
         Self {
+            tags: names.iter().map(|name| runtime.tag(name).unwrap()).collect(),
+            overflow,
             gpu,
             runtime,
             ceiling,
@@ -126,7 +138,16 @@ impl World {
         let struck = fault.is_some() && self.gpu.cancel_faults() == 0;
         match result {
             Ok(value) => return Some(value),
-            Err(Error::Device(_) | Error::OutOfMemory(_)) if struck => {}
+            Err(Error::Device(_) | Error::OutOfMemory(_) | Error::OutOfHostMemory(_)) if struck => {
+            }
+            Err(Error::OutOfMemory(report)) if self.overflow > 0 => {
+                assert!(report.in_use <= self.in_use());
+                assert!(
+                    self.in_use() + report.held > 0
+                        || report.requested + 8 * GRANULE > self.overflow,
+                    "{report}"
+                );
+            }
             Err(Error::OutOfMemory(report)) => {
                 assert_eq!(report.in_use, self.in_use());
                 assert_eq!(report.in_use + report.held + report.free, report.ceiling);
@@ -155,13 +176,15 @@ impl World {
                 .iter()
                 .all(|other| addr + size <= other.addr || other.addr + other.size <= addr)
         );
-        assert_eq!(self.runtime.allocation(addr).map(|found| found.requested_size), Some(size));
+        let facts = self.runtime.allocation(addr).unwrap();
+        assert_eq!(facts.requested_size, size);
         self.serial += 1;
         let block = Block {
             addr,
             size,
             pattern: self.serial.to_le_bytes(),
             stream: stream.clone(),
+            tag: self.tags.iter().position(|tag| Some(tag.name()) == facts.tag.as_deref()),
             buffer,
         };
         fill(stream, &block);
@@ -239,8 +262,38 @@ impl World {
         self.graphs.push((queue(stream).end_capture().unwrap(), stream.clone(), input));
     }
 
+    /// Puts a tag or the whole pool to sleep, frees one of its blocks, and wakes it.
+    fn nap(&mut self, tag: Option<usize>, how: u8, fault: Option<u8>) {
+        let contents = if how & 1 == 0 { Contents::Keep } else { Contents::Discard };
+        let (runtime, named) = (self.runtime.clone(), tag.map(|tag| self.tags[tag].clone()));
+        // SAFETY: nothing is launched before the wake.
+        let sleep = || unsafe {
+            named.as_ref().map_or_else(|| runtime.sleep(contents), |t| t.sleep(contents))
+        };
+        let wake = || named.as_ref().map_or_else(|| runtime.wake(), Tag::wake);
+        if self.attempt(fault.filter(|_| how & 2 == 0), sleep).is_none() {
+            return;
+        }
+        named.iter().for_each(|tag| assert_eq!(tag.stats().reserved, 0));
+        let sleeps = |block: &Block| tag.is_none() || block.tag == tag;
+        if let Some(index) = self.live.iter().position(sleeps).filter(|_| how & 4 == 0) {
+            let Block { addr, buffer, .. } = self.live.swap_remove(index);
+            // SAFETY: the block is live, and nothing more is queued on it.
+            buffer.map_or_else(|| unsafe { runtime.free(addr) }.unwrap(), drop);
+        }
+        if how & 8 == 0 {
+            runtime.trim().unwrap();
+        }
+        fault.filter(|_| how & 2 != 0).inspect(|&n| _ = self.attempt(Some(n), wake));
+        wake().unwrap();
+        let discarded = self.live.iter_mut().filter(|b| sleeps(b) && contents == Contents::Discard);
+        discarded.for_each(|block| block.pattern = [0; 4]);
+    }
+
     fn step(&mut self, [op, a, b, c]: [u8; 4]) {
-        let stream = &self.streams[usize::from(a % 4 % 3)].clone();
+        let tag = Some(usize::from(a / 4 % 4)).filter(|&tag| tag < self.tags.len());
+        let stream = &self.streams[usize::from(a % 4 % 3)];
+        let stream = &tag.map_or(stream.clone(), |tag| stream.tagged(&self.tags[tag]).unwrap());
         let size = 1 + (u64::from(b) * 397 + u64::from(c)) / [1, 2, 4, 64][usize::from(a >> 6)];
         let index = (!self.live.is_empty()).then(|| usize::from(b) % self.live.len());
         let graph = (!self.graphs.is_empty()).then(|| usize::from(b) % self.graphs.len());
@@ -256,6 +309,12 @@ impl World {
             (9, Some(index), _) => self.rewrite(stream, index),
             (10..=19, Some(index), _) => self.free(index, fault),
             (20, ..) if c < 64 => self.runtime.give_shard(stream),
+            (21, ..) if !self.tags.is_empty() => self.nap(tag, b, fault),
+            (22, ..) if self.overflow > 0 => {
+                tag.inspect(|&tag| self.tags[tag].set_cold(b < 192));
+                // SAFETY: there is no other thread.
+                self.attempt(fault, || unsafe { self.runtime.rebalance() });
+            }
             _ => self.allocate(stream, size, c, fault),
         }
     }
@@ -282,11 +341,13 @@ pub fn run(program: &[u8]) {
             operation[0] >= 224 && world.runtime.allocator() == AllocatorKind::CudaMallocAsync;
         assert!(is_stale || stats.reserved + others == world.gpu.usage().bytes);
         assert!(stats.peak_reserved <= world.ceiling);
+        assert_eq!(stats.host, world.gpu.usage().host_page_bytes);
         assert!(stats.in_use <= stats.peak_in_use);
     }
     (0..world.live.len()).for_each(|_| world.free(0, None));
     (world.graphs, world.private) = (Vec::new(), None);
     assert_eq!(world.gpu.check(), Ok(()));
     world.runtime.trim().unwrap();
-    assert_eq!((world.gpu.usage().bytes, world.gpu.usage().address_bytes), (others, 0));
+    let usage = world.gpu.usage();
+    assert_eq!((usage.bytes, usage.address_bytes, usage.host_page_bytes), (others, 0, 0));
 }

@@ -8,6 +8,7 @@
 //!
 //! That makes a module `my_backend` of `#[test]` functions. Attributes before the name, such as
 //! `#[ignore = "needs a GPU"]`, go on each test. A group fails on a device that lacks its capability.
+//! The fourth is `host_pages`.
 //!
 //! Most cases that use a runtime run for every allocator kind, with and without guards and poison.
 //! None reads the variable `TIGHTFIT`.
@@ -15,6 +16,8 @@
 //! The device must be `Clone`, with clones being the same device. Each test opens its own, and uses
 //! at most 256 granules and 512 MiB of it.
 
+#[doc(hidden)]
+pub mod host_pages;
 #[doc(hidden)]
 pub mod memory;
 #[doc(hidden)]
@@ -62,6 +65,10 @@ macro_rules! suite {
             a_page_is_the_same_at_every_address
             free_pages_move_and_live_data_stays);
     };
+    (@host_pages $attributes:tt $device:expr) => {
+        $crate::suite!(@tests host_pages $attributes $device;
+            a_block_over_both_kinds_of_page_keeps_its_bytes);
+    };
     (@tests $group:ident $attributes:tt $device:expr; $($test:ident)+) => {
         $($crate::suite!(@test $group $attributes $device; $test);)+
     };
@@ -76,7 +83,7 @@ macro_rules! suite {
         ::core::compile_error!(::core::concat!(
             "there is no group `",
             ::core::stringify!($unknown),
-            "`: use memory, streams or virtual_memory"
+            "`: use memory, streams, virtual_memory or host_pages"
         ));
     };
 }

@@ -6,10 +6,11 @@ use std::task::{Context, Waker};
 use std::time::Duration;
 
 use loom::thread::{self, JoinHandle};
+use tightfit::backend::DeviceMemory;
 use tightfit::framework::Framework;
 use tightfit::{
-    Array, Buffer, Error, Infeed, Region, RegionVisitor, Registry, Runtime, RuntimeBuilder, Shape,
-    Slack, Stream, mock,
+    Array, Buffer, Contents, Error, Infeed, Region, RegionVisitor, Registry, Runtime,
+    RuntimeBuilder, Shape, Slack, Stream, mock,
 };
 
 const PAGE: usize = 4096;
@@ -469,5 +470,57 @@ fn a_lease_within_a_capture_against_a_collection() {
         lessee.join().unwrap();
         theirs.end_capture().unwrap();
         assert_eq!((runtime.synchronize(), gpu.check()), (Ok(()), Ok(())));
+    });
+}
+
+/// Runs `work` on a tagged stream while the tag sleeps and wakes. The mock reports work on absent pages.
+fn against_a_sleep(configure: Configure, work: fn(&Stream, Buffer<u8>) -> tightfit::Result<()>) {
+    explore_within(2, move || {
+        on_pool(4, configure, |a, _| {
+            let tag = a.runtime().tag("t").unwrap();
+            let on = a.tagged(&tag).unwrap();
+            let buffer = written(&on, 1);
+            let worker = spawn(move || work(&on, buffer));
+            // SAFETY: all work goes by way of buffers.
+            unsafe { tag.sleep(Contents::Keep) }.unwrap();
+            assert_eq!(tag.stats().reserved, 0);
+            assert!(matches!(worker.join().unwrap(), Ok(()) | Err(Error::Asleep { .. })));
+            tag.wake().unwrap();
+        });
+    });
+}
+
+#[test]
+fn a_use_against_a_sleep() {
+    against_a_sleep(|builder| builder, |on, mut buffer| on.fill_bytes(&mut buffer, 1));
+}
+
+#[test]
+fn growth_against_a_sleep() {
+    against_a_sleep(|builder| builder, |on, _held| on.zeros::<u8>(PAGE).map(drop));
+}
+
+#[test]
+fn a_poisoning_free_against_a_sleep() {
+    against_a_sleep(|builder| builder.poison(true), |_, _dropped| Ok(()));
+}
+
+#[test]
+fn a_write_against_a_rebalance() {
+    explore_within(2, || {
+        let configure: Configure = |builder| builder.overflow(PAGE as u64).on_report(|_| ());
+        on_pool(1, configure, |a, _| {
+            let (first, mut second, runtime) = (written(&a, 1), written(&a, 1), a.runtime());
+            drop(first);
+            let writer = spawn(move || a.fill_bytes(&mut second, 7).map(|()| second));
+            // SAFETY: all work goes by way of buffers.
+            assert_eq!(unsafe { runtime.rebalance() }, Ok(PAGE as u64));
+            let (second, mut bytes) = (writer.join().unwrap().unwrap(), [0]);
+            runtime.synchronize().unwrap();
+            let gpu = runtime.backend::<mock::Device>().unwrap();
+            // SAFETY: the buffer is live and idle.
+            unsafe { gpu.read(second.address(), &mut bytes) }.unwrap();
+            assert_eq!(bytes, [7]);
+        });
     });
 }

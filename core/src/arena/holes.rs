@@ -6,10 +6,10 @@ use alloc::vec::Vec;
 use core::iter::successors;
 
 use super::Want;
-use super::lists::{FreeLists, Header, Reach, TIERS};
+use super::lists::{FreeLists, Header, Reach};
 use crate::base::addr::{Span, round_up};
 use crate::heap::{ChunkId, Heap};
-use crate::vm::Hole;
+use crate::vm::{Hole, Tier};
 
 /// The vectors are kept, so that reusing a view allocates nothing on the host.
 #[derive(Default)]
@@ -28,10 +28,16 @@ pub(super) fn run_start(heap: &Heap<Header>, reach: Reach, id: ChunkId) -> Chunk
 
 impl Holes {
     /// Lists the runs around the `depth` largest chunks of each list that have at least `least` bytes.
-    pub fn find(&mut self, lists: &FreeLists, want: &Want, least: u64, depth: usize) {
+    pub fn find(
+        &mut self,
+        lists: &FreeLists,
+        want: &Want,
+        tiers: &[Tier],
+        (least, depth): (u64, usize),
+    ) {
         let (heap, chunks) = (&lists.heap, &mut self.pieces);
         chunks.clear();
-        for tier in TIERS {
+        for &tier in tiers {
             for list in lists.reach(want.lane, tier).0 {
                 let large =
                     heap.largest_first(list).take(depth).take_while(|&c| heap[c].size >= least);

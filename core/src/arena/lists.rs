@@ -16,7 +16,8 @@ use crate::vm::{Hole, Tier};
 /// Stands for every list that is not open. It stays empty.
 const CLOSED: ListId = ListId(0);
 
-pub(super) const TIERS: [Tier; 2] = [Tier::Large, Tier::Small];
+pub(super) const DEVICE_TIERS: &[Tier] = &[Tier::Large, Tier::Small];
+pub(super) const TIERS: &[Tier] = &[Tier::Large, Tier::Small, Tier::Host];
 
 /// Which front door a block left by. It can come back only by the same one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -83,11 +84,15 @@ impl FreeLists {
     pub(super) fn chunks(&self, lane: LaneId, size: u64) -> impl Iterator<Item = (ChunkId, Tier)> {
         let of =
             move |tier| self.heap.at_least(self.list(lane, tier), size).map(move |c| (c, tier));
-        TIERS.into_iter().flat_map(of)
+        TIERS.iter().copied().flat_map(of)
     }
 
     pub fn largest(&self, lane: LaneId) -> u64 {
         self.lanes[lane].lists.into_iter().map(|list| self.heap.largest(list)).fold(0, u64::max)
+    }
+
+    pub fn largest_on_device(&self, lane: LaneId) -> u64 {
+        DEVICE_TIERS.iter().map(|&tier| self.heap.largest(self.list(lane, tier))).fold(0, u64::max)
     }
 
     /// Takes from the best fit for `size` within reach, as much as it has up to `most`. Pins the lane.

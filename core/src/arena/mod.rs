@@ -9,17 +9,21 @@
 //! | `supply` | Entering what the driver gave, and queueing what goes back |
 //! | `lists`, `holes`, `stitch` | Free memory: by lane, as runs, and as the pieces of a view |
 //! | `source`, `paged`, `regions`, `kind` | What each kind of allocator does about a miss |
+//! | `overflow`, `forecast`, `residency` | What a request lacks, on the host; which blocks go there; pages that change sides |
 //! | `slack`, `page_size`, `headroom` | What time is traded for what memory |
 
 #![forbid(unsafe_code)]
 
+mod forecast;
 mod headroom;
 mod holes;
 mod kind;
 mod lists;
+mod overflow;
 mod page_size;
 mod paged;
 mod regions;
+mod residency;
 mod slack;
 mod source;
 mod stitch;
@@ -27,6 +31,7 @@ mod supply;
 
 use core::iter::successors;
 
+pub(crate) use forecast::{Forecast, with_margin};
 pub use kind::AllocatorKind;
 use lists::FreeLists;
 pub(crate) use lists::{Header, Owner};
@@ -54,6 +59,8 @@ pub(crate) struct Arena {
     small_max: u64,
     is_segregated: bool,
     small_bytes: u64,
+    /// Whether a live page has changed sides, so that a claim may be in the wrong tier for its memory.
+    has_migrated: bool,
     /// What the size of new pages follows.
     largest_request: u64,
     peak_before_trim: u64,
@@ -186,7 +193,7 @@ impl Arena {
     fn free_pieces(&mut self, mut piece: ChunkId, lane: LaneId, ticket: u64) {
         while let Some(id) = piece.get() {
             piece = self.lists.heap[id].header.piece;
-            self.lists.give(id, lane, ticket);
+            self.give_sorted(id, lane, ticket);
         }
     }
 
@@ -209,7 +216,7 @@ impl Arena {
         if whole > size && header.piece == ChunkId::NONE {
             let rest = self.lists.heap.split(id, size);
             *self.lists.heap.header_mut(rest) = header;
-            self.lists.give(rest, header.lane, self.lists.lanes[header.lane].ticket());
+            self.give_sorted(rest, header.lane, self.lists.lanes[header.lane].ticket());
         }
     }
 
@@ -241,7 +248,8 @@ impl Arena {
     fn held_in(&self, tier: Tier) -> u64 {
         match tier {
             Tier::Small => self.small_bytes,
-            Tier::Large => self.table.pages().bytes() - self.small_bytes,
+            Tier::Large => self.table.pages().on_device().now.saturating_sub(self.small_bytes),
+            Tier::Host => self.table.pages().on_host().now,
         }
     }
 
@@ -271,9 +279,10 @@ impl Arena {
         Some(id)
     }
 
-    /// Takes from a view of listed holes.
-    fn reuse_view(&mut self, want: &Want) -> Option<ChunkId> {
-        let addr = self.table.views.reuse(&self.holes.runs, want.size, &mut self.holes.pieces)?;
+    /// Takes from a view of listed holes, if its pieces are accepted.
+    fn reuse_view(&mut self, want: &Want, accept: impl Fn(&[Hole]) -> bool) -> Option<ChunkId> {
+        let holes::Holes { runs, pieces } = &mut self.holes;
+        let addr = self.table.views.reuse((runs, pieces), want.size, accept)?;
         let piece = self.holes.take_pieces(&mut self.lists);
         Some(self.claim_in_view(addr, piece, want))
     }

@@ -38,7 +38,7 @@ impl Arena {
         let held = self.held_in(tier);
         let (largest_request, held_before, move_calls) = match tier {
             Tier::Large => (self.largest_request, self.peak_before_trim, self.moves.total_calls()),
-            Tier::Small => (0, 0, u64::MAX),
+            Tier::Small | Tier::Host => (0, 0, u64::MAX),
         };
         let early = (largest_request / PAGES_IN_REQUEST).min(EARLY_PAGE).min(held / FEWEST_PAGES);
         let (share, of_request) = match move_calls {

@@ -3,15 +3,16 @@
 use alloc::vec::Vec;
 
 use super::holes::run_start;
+use super::lists::DEVICE_TIERS;
 use super::stitch::choose_pieces;
 use super::{Arena, Plan, Room, Slack, Source, Step, Want};
 use crate::base::addr::{Span, round_down, round_up};
 use crate::heap::ChunkId;
-use crate::order::lanes::{CLEAN, VACANT};
-use crate::vm::{Hole, Page, Tier};
+use crate::order::lanes::VACANT;
+use crate::vm::{Hole, Page, Residency, Tier};
 
 /// How many of each list's largest chunks a miss looks at. It looks at more only if it cannot grow.
-const DEPTHS: [usize; 2] = [64, 2048];
+pub(super) const DEPTHS: [usize; 2] = [64, 2048];
 
 /// Under a ceiling of fewer granules, a tier for small blocks would waste more than they pin.
 const GRANULES_FOR_TIERS: u64 = 256;
@@ -30,17 +31,17 @@ pub(crate) struct Paged {
 
 /// Where new pages would go, and how many bytes of them a block there would need.
 #[derive(Clone, Copy)]
-struct Site {
+pub(super) struct Site {
     tier: Tier,
     /// `None` for the start of a new range.
     vacancy: Option<ChunkId>,
-    missing: u64,
+    pub missing: u64,
 }
 
 impl Paged {
     /// The site at which the least growth makes room. The candidates are the ends of the listed holes,
     /// and the smallest vacancy that is enough by itself.
-    fn best_site(&self, arena: &Arena, want: &Want, tier: Tier) -> Site {
+    pub(super) fn best_site(&self, arena: &Arena, want: &Want, tier: Tier) -> Site {
         let (lists, heap) = (&arena.lists, &arena.lists.heap);
         let (vacant, reach) = (lists.list(VACANT, tier), lists.reach(want.lane, tier));
         let ends = arena.holes.runs.iter().filter_map(|&Hole { first: mut id, .. }| {
@@ -62,12 +63,19 @@ impl Paged {
     }
 
     /// Plans to add at least `least` bytes. What the slack has `spare` may be taken ahead of need.
-    fn grow(&self, arena: &mut Arena, want: &Want, room: &Room, site: Site, spare: u64) -> Plan {
+    pub(super) fn grow(
+        &self,
+        arena: &mut Arena,
+        want: &Want,
+        room: &Room,
+        site: Site,
+        spare: u64,
+    ) -> Plan {
         let Site { tier, vacancy, missing: least } = site;
         room.step(least, || {
             let Some(id) = vacancy else {
                 let wanted = match tier {
-                    Tier::Large => room.ceiling * RANGE_FACTOR,
+                    Tier::Large | Tier::Host => room.ceiling * RANGE_FACTOR,
                     Tier::Small => room.ceiling / RANGE_FACTOR,
                 };
                 return Step::Range { least, wanted: round_up(wanted, self.granule), tier };
@@ -75,6 +83,7 @@ impl Paged {
             arena.largest_request = arena.largest_request.max(want.size);
             arena.is_segregated |= tier == Tier::Large;
             let (ahead, page_size) = match self.page_size {
+                _ if tier == Tier::Host => (0, self.host_page_size(arena)),
                 Some(page_size) => (page_size.min(arena.held_in(tier) / 4), page_size),
                 None => arena.growth(tier, want.size, spare, room),
             };
@@ -83,7 +92,7 @@ impl Paged {
             let vacancy = arena.lists.heap[id].span();
             let span = Span::at(vacancy.start, size).intersect(vacancy);
             let chunk = arena.lists.take(Hole { span, first: id, tier });
-            Step::Pages { chunk, span, page_size: round_up(page_size.max(1), self.granule) }
+            Step::Pages { chunk, span, page_size: round_up(page_size.max(1), self.granule), tier }
         })
     }
 }
@@ -93,7 +102,7 @@ fn pages_of_pieces(arena: &Arena) -> impl Iterator<Item = Page> {
     arena.holes.pieces.iter().flat_map(|piece| pages.within(pages.outer(piece.span)))
 }
 
-fn begin_view(arena: &mut Arena) -> Step {
+pub(super) fn begin_view(arena: &mut Arena) -> Step {
     let pages: Vec<Page> = pages_of_pieces(arena).collect();
     let offset = arena.holes.pieces[0].span.start - pages[0].home.start;
     arena.moves.spend(pages.len() as u64 + 1);
@@ -111,14 +120,14 @@ impl Source for Paged {
             return Plan::Claimed(id);
         }
         arena.moves.refill(room.allocations);
-        let (held, peak) = (arena.table.pages().bytes(), room.peak);
+        let (held, peak) = (arena.table.pages().on_device().now, room.peak);
         let spare =
             arena.moves.target(self.slack, peak, arena.headroom.is_on()).saturating_sub(held);
         let mut own_site = None;
         for depth in DEPTHS.into_iter().chain(room.is_last_resort.then_some(usize::MAX)) {
             // A smaller chunk gives little to a page or a run, and there may be millions of them.
             let least = if depth == usize::MAX { 0 } else { self.granule / 2 };
-            arena.holes.find(&arena.lists, want, least, depth);
+            arena.holes.find(&arena.lists, want, DEVICE_TIERS, (least, depth));
             if tier == Tier::Small && !room.was_refused {
                 own_site =
                     Some(self.best_site(arena, want, tier)).filter(|s| s.missing <= room.left());
@@ -141,7 +150,7 @@ impl Source for Paged {
             let mut site = own_site.unwrap_or_else(|| self.best_site(arena, want, Tier::Large));
             let is_forced = site.missing > room.left();
             if room.may_move && (is_forced || site.missing > spare) {
-                if let Some(id) = arena.reuse_view(want) {
+                if let Some(id) = arena.reuse_view(want, |_| true) {
                     return Plan::Claimed(id);
                 }
                 // If the free pages are too few, growth adds the rest, and the next step joins them all.
@@ -165,9 +174,11 @@ impl Source for Paged {
     }
 
     fn release_clean(&self, arena: &mut Arena) {
-        for (id, tier) in arena.lists.chunks(CLEAN, self.granule).collect::<Vec<_>>() {
-            arena.release_pages_in(id, tier);
-        }
+        arena.release_clean_pages(Residency::Device, self.granule);
+    }
+
+    fn paged(&self) -> Option<&Self> {
+        Some(self)
     }
 
     fn splits(&self) -> bool {

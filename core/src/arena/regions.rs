@@ -6,6 +6,7 @@
 //! | `SizeClasses` | `region` | A free one of its very size, or carved from the rest of a region |
 //! | `Direct` | `cuda-malloc`, `cuda-malloc-async` | A region of its own |
 
+use super::lists::DEVICE_TIERS;
 use super::source::Rounding;
 use super::{Arena, Plan, Retention, Room, Source, Step, Want};
 use crate::base::addr::{MAX_CAPACITY, QUANTUM, kib, mib, round_down, round_up};
@@ -38,7 +39,7 @@ impl Source for Regions {
         let fit = arena.take_aligned(want, Tier::Large).or_else(|| {
             let (least, depth) =
                 if room.is_last_resort { (0, usize::MAX) } else { (want.size / 8, Self::DEPTH) };
-            arena.holes.find(&arena.lists, want, least, depth);
+            arena.holes.find(&arena.lists, want, DEVICE_TIERS, (least, depth));
             arena.take_run(want)
         });
         let usual = Self::SHARED.min(room.ceiling / 512).min(room.reserved / 4);

@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 
-use super::Arena;
+use super::{Arena, Paged};
 use crate::base::addr::{QUANTUM, Span, round_up, round_up_size};
 use crate::heap::ChunkId;
 use crate::order::lanes::{CLEAN, LaneId};
@@ -22,6 +22,8 @@ pub(crate) struct Want {
     pub is_private: bool,
     /// A guarded block is larger than its predecessor without having grown, so it gets no headroom.
     pub has_margins: bool,
+    /// This much of it is to go to the host even if the device has room.
+    pub on_host: u64,
 }
 
 impl Want {
@@ -83,7 +85,7 @@ pub(crate) enum Step {
     /// Addresses for a later growth of at least `least` bytes.
     Range { least: u64, wanted: u64, tier: Tier },
     /// Pages for a chunk that is taken out of the vacant lane.
-    Pages { chunk: ChunkId, span: Span, page_size: u64 },
+    Pages { chunk: ChunkId, span: Span, page_size: u64, tier: Tier },
     /// A view, in which the block starts at `offset`. The chain of its pieces is taken.
     View { pages: Vec<Page>, offset: u64, piece: ChunkId },
     /// A region for this lane.
@@ -139,6 +141,11 @@ pub(crate) trait Source: Send + Sync {
     /// Queues the release of all that is wholly clean.
     fn release_clean(&self, arena: &mut Arena) {
         arena.release_idle_regions(0);
+    }
+
+    /// Only pages can lie on the host.
+    fn paged(&self) -> Option<&Paged> {
+        None
     }
 
     /// Whether it cuts blocks out of any free bytes. Only such a source has a warm path, and can align.

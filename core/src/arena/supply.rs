@@ -6,7 +6,7 @@ use super::{Arena, Want};
 use crate::base::addr::Span;
 use crate::heap::ChunkId;
 use crate::order::lanes::{CLEAN, LaneId, VACANT};
-use crate::vm::{Hole, Page, Release, Tier};
+use crate::vm::{Hole, Page, Release, Residency, Tier};
 
 impl Arena {
     pub fn add_range(&mut self, range: Span, tier: Tier) {
@@ -62,8 +62,14 @@ impl Arena {
         }
     }
 
-    /// Queues the release of the whole pages in a clean chunk.
-    pub(super) fn release_pages_in(&mut self, id: ChunkId, tier: Tier) {
+    /// Queues the release of the clean pages in one kind of memory. None is smaller than `least`.
+    pub fn release_clean_pages(&mut self, residency: Residency, least: u64) {
+        let clean =
+            self.lists.chunks(CLEAN, least).filter(|(_, tier)| tier.residency() == residency);
+        Vec::from_iter(clean).into_iter().for_each(|(id, tier)| self.release_pages_in(id, tier));
+    }
+
+    fn release_pages_in(&mut self, id: ChunkId, tier: Tier) {
         let span = self.table.pages().inner(self.lists.heap[id].span());
         if span.len() > 0 {
             self.small_bytes -= if tier == Tier::Small { span.len() } else { 0 };

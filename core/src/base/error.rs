@@ -2,11 +2,12 @@
 
 use alloc::borrow::Cow;
 use alloc::boxed::Box;
+use alloc::format;
 use alloc::string::{String, ToString};
 use alloc::vec::Vec;
 use core::fmt;
 
-use crate::base::addr::{ByteSize, MAX_ALIGN};
+use crate::base::addr::{ByteSize, MAX_ALIGN, mib};
 use crate::base::report::Damage;
 
 /// The result of a tightfit call.
@@ -83,6 +84,12 @@ pub enum Error {
     Abandoned,
     /// The future was polled again after it had given its result.
     AlreadyTaken,
+    /// The memory [sleeps](crate::Tag::sleep).
+    #[non_exhaustive]
+    Asleep {
+        /// The name of its tag, if it has one.
+        tag: Option<Box<str>>,
+    },
 }
 
 impl Error {
@@ -106,7 +113,7 @@ impl fmt::Display for Error {
         match self {
             Self::OutOfMemory(report) => report.fmt(f),
             Self::OutOfHostMemory(bytes) => {
-                let advice = "Drop some host buffers, or raise the host pool's limit if it has one";
+                let advice = "Free some host memory, or raise the host pool's limit if it has one";
                 write!(f, "out of host memory: {} requested. {advice}", ByteSize(*bytes))
             }
             Self::Device(error) => error.fmt(f),
@@ -152,6 +159,8 @@ impl fmt::Display for Error {
             Self::Closed => f.write_str("the queue is closed"),
             Self::Abandoned => f.write_str("the queue is closed, because its other side panicked"),
             Self::AlreadyTaken => f.write_str("the result was taken already"),
+            Self::Asleep { tag: Some(tag) } => write!(f, "the tag {tag} is asleep: wake it first"),
+            Self::Asleep { tag: None } => f.write_str("the pool is asleep: wake it first"),
         }
     }
 }
@@ -188,7 +197,7 @@ pub struct OutOfMemory {
     pub requested: u64,
     /// The most that the runtime could reserve: its limit, or less if the device has less to give.
     pub ceiling: u64,
-    /// In live allocations.
+    /// In live allocations, without what of them has overflowed or sleeps.
     pub in_use: u64,
     /// Freed, but out of this request's reach: kept for a graph, a private pool or unfinished work.
     pub held: u64,
@@ -198,6 +207,8 @@ pub struct OutOfMemory {
     pub largest_free_block: u64,
     /// The driver's own figures, where its pool serves the requests.
     pub driver_pool: Option<DriverPoolUsage>,
+    /// The [overflow](crate::RuntimeBuilder::overflow) that would have served this request, if any would.
+    pub overflow_needed: Option<u64>,
     pub(crate) remedies: Remedies,
     /// What holds the memory, as sentences that end the message.
     pub(crate) brief: String,
@@ -211,6 +222,8 @@ pub(crate) struct Remedies {
     pub virtual_memory: bool,
     pub smaller_pages: bool,
     pub higher_limit: bool,
+    /// Overflow is on, and its cap was not what stopped it.
+    pub more_host_memory: bool,
 }
 
 impl OutOfMemory {
@@ -222,12 +235,19 @@ impl OutOfMemory {
             OutOfMemoryKind::Full => "Free something",
             OutOfMemoryKind::Fragmented => "Free the blocks between the holes",
         };
+        let overflow = self.overflow_needed.map(|bytes| bytes.div_ceil(mib(1)));
+        let overflow = overflow.map(|mebibytes| format!("set overflow={mebibytes}MiB or more"));
         let options = [
             (true, first),
             (is_fragmented && open.best_fit, "use the allocator best-fit"),
             (is_fragmented && open.virtual_memory, "turn virtual memory on"),
             (is_fragmented && open.smaller_pages, "set a smaller page size"),
             (open.higher_limit, "raise the limit"),
+            (overflow.is_some(), overflow.as_deref().unwrap_or_default()),
+            (
+                open.more_host_memory,
+                "free some host memory, as too little is left to overflow into",
+            ),
         ];
         let options = options.into_iter().filter_map(|(applies, words)| applies.then_some(words));
         options.collect::<Vec<_>>().join(", or ")

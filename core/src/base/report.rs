@@ -61,13 +61,16 @@ pub struct Allocation {
     pub stream: u64,
     /// Where it was made, if [sites](crate::RuntimeBuilder::sites) are kept.
     pub site: Option<Site>,
+    /// The name of its [tag](crate::Tag), if it has one.
+    pub tag: Option<Arc<str>>,
 }
 
 impl fmt::Display for Allocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { requested_size, address, stream, .. } = self;
         write!(f, "{requested_size} bytes at {address:#x}, allocated on stream {stream:#x}")?;
-        self.site.iter().try_for_each(|site| write!(f, " at {site}"))
+        self.site.iter().try_for_each(|site| write!(f, " at {site}"))?;
+        self.tag.iter().try_for_each(|tag| write!(f, " with the tag {tag}"))
     }
 }
 
@@ -121,6 +124,30 @@ impl fmt::Display for Damage {
 
 impl core::error::Error for Damage {}
 
+/// The first request of a runtime that got [host pages](crate::RuntimeBuilder::overflow).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Overflow {
+    /// The bytes asked for.
+    pub requested: u64,
+    /// Those of them that are on the host.
+    pub on_host: u64,
+    /// Where it was made.
+    pub site: Site,
+}
+
+impl fmt::Display for Overflow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (requested, on_host) = (ByteSize(self.requested), ByteSize(self.on_host));
+        write!(
+            f,
+            "the device is full: {on_host} of the {requested} requested at {} overflowed to host \
+             memory, where work is slower. Later overflows are not reported",
+            self.site
+        )
+    }
+}
+
 /// What goes to a runtime's [handler](crate::RuntimeBuilder::on_report).
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -131,6 +158,8 @@ pub enum Report {
     Leaks(Vec<Allocation>),
     /// Some checks could not be made, or the trace could not be written. The text says why.
     Incomplete(String),
+    /// Memory has overflowed to the host for the first time. Nothing is wrong but the speed.
+    Overflow(Overflow),
 }
 
 /// How many sites a leak report names.
@@ -141,17 +170,20 @@ impl fmt::Display for Report {
         let leaks = match self {
             Self::Damage(damage) => return damage.fmt(f),
             Self::Incomplete(why) => return f.write_str(why),
+            Self::Overflow(overflow) => return overflow.fmt(f),
             Self::Leaks(leaks) => leaks,
         };
         let mut sorted: Vec<&Allocation> = leaks.iter().collect();
-        sorted.sort_unstable_by_key(|leak| &leak.site);
+        sorted.sort_unstable_by_key(|leak| (&leak.site, &leak.tag));
         let bytes = |leaks: &[&Allocation]| leaks.iter().map(|l| l.requested_size).sum::<u64>();
-        let mut sites: Vec<_> = sorted.chunk_by(|a, b| a.site == b.site).collect();
+        let mut sites: Vec<_> =
+            sorted.chunk_by(|a, b| (&a.site, &a.tag) == (&b.site, &b.tag)).collect();
         sites.sort_by_cached_key(|leaks| core::cmp::Reverse(bytes(leaks)));
         write!(f, "never freed: {} (allocations: {})", ByteSize(bytes(&sorted)), leaks.len())?;
         for leaks in sites.iter().take(LEAK_SITES) {
             write!(f, "\n  {} in {}", ByteSize(bytes(leaks)), leaks.len())?;
             leaks[0].site.iter().try_for_each(|site| write!(f, " from {site}"))?;
+            leaks[0].tag.iter().try_for_each(|tag| write!(f, " with the tag {tag}"))?;
         }
         match sites.len().saturating_sub(LEAK_SITES) {
             0 => Ok(()),

@@ -75,6 +75,7 @@ mod tests {
             allocated_size: 256,
             stream: 0,
             site: None,
+            tag: None,
         };
         let [header, footer] = Mask::guards(&of);
         for (mask, start, offset, found) in

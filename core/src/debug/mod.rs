@@ -3,3 +3,4 @@
 pub mod explain;
 pub(crate) mod guard;
 pub(crate) mod inspect;
+pub(crate) mod reporter;

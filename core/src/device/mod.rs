@@ -5,6 +5,7 @@
 //! A call that returns an error must have changed nothing.
 
 mod driver_pool;
+mod host_pages;
 mod immediate;
 mod pinned;
 mod streams;
@@ -15,6 +16,7 @@ use alloc::vec::Vec;
 use core::any::Any;
 
 pub use driver_pool::{DriverPool, DriverPools};
+pub use host_pages::HostPages;
 pub(crate) use immediate::Immediate;
 pub use pinned::{HostSpan, PinnedMemory};
 pub use streams::{DeviceEvent, DeviceStream, GraphToken, Streams};
@@ -71,6 +73,8 @@ pub struct Usage {
     pub pinned_bytes: u64,
     /// Calls that took device memory or pinned host memory.
     pub acquisitions: u64,
+    /// Bytes now held in host pages.
+    pub host_page_bytes: u64,
 }
 
 /// A device's memory: the one trait that a backend must implement.
@@ -204,6 +208,11 @@ pub unsafe trait VirtualMemory {
     ///
     /// It is one whole mapping, and no work still uses these addresses.
     unsafe fn unmap(&self, addr: u64, size: u64) -> DeviceResult<()>;
+
+    /// Without host pages there is no overflow, and a sleep can only discard.
+    fn host_pages(&self) -> Option<&dyn HostPages> {
+        None
+    }
 
     /// A new file descriptor, by which another process can import the page. For bindings.
     ///

@@ -28,10 +28,9 @@ impl Framework {
             extents.filter(|e| e.state == ExtentState::Live && e.private_pool == Some(pool.id()));
         let blocks = live.filter_map(|extent| {
             let block = self.runtime.allocation(extent.address)?;
-            Some((
-                Span::at(block.address, block.requested_size),
-                self.runtime.adopted(block.stream)?,
-            ))
+            let tag = self.runtime.shared.pool.record(block.address)?.tag;
+            let stream = Stream { tag, ..self.runtime.adopted(block.stream)? };
+            Some((Span::at(block.address, block.requested_size), stream))
         });
         Checkpoint(blocks.collect())
     }

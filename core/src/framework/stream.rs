@@ -13,6 +13,7 @@ use crate::base::sync::Lock;
 use crate::device::DeviceStream;
 use crate::handles::lease::Lease;
 use crate::handles::stream::Stream;
+use crate::handles::tag::Tag;
 use crate::runtime::Runtime;
 
 #[derive(Clone)]
@@ -37,6 +38,11 @@ impl FrameworkStream {
             true => Self { stream: Lease::begin(stream, own)?.never_end(), own: None },
             false => Self { stream, own: Some(own) },
         })
+    }
+
+    /// See [`Stream::tagged`].
+    pub fn tagged(&self, tag: &Tag) -> Result<Self> {
+        Ok(Self { stream: self.stream.tagged(tag)?, own: self.own.clone() })
     }
 
     /// `None` if it needs none.

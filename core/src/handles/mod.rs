@@ -5,3 +5,4 @@ pub(crate) mod lease;
 pub(crate) mod private;
 pub(crate) mod shared;
 pub(crate) mod stream;
+pub(crate) mod tag;

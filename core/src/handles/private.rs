@@ -71,7 +71,7 @@ impl PrivatePool {
         stream.check_runtime(&self.shared)?;
         let (keepers, caller) = ([Arc::downgrade(&self.alive)], Location::caller());
         let pool = (PrivateKey::Named(self.id), &keepers[..]);
-        self.shared.pool.with_private_lane(pool, &stream.timeline, |lane| {
+        self.shared.pool.with_lane((stream.tag, Some(pool)), &stream.timeline, |lane| {
             let request = stream.request(owner, Some(lane), (block.len(), QUANTUM));
             self.shared.allocate_fully(Request { address: Some(block.start), ..request }, caller)
         })

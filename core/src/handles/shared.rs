@@ -3,17 +3,19 @@
 use alloc::boxed::Box;
 use alloc::sync::Weak;
 use alloc::vec::Vec;
+use core::cell::Cell;
 
 use crate::arena::Owner;
 use crate::base::error::{Error, OutOfMemoryKind, Result};
 use crate::base::once::OnceMap;
-use crate::base::report::Caller;
+use crate::base::report::{Caller, Overflow, Report};
 use crate::base::shape::Shape;
 use crate::base::sync::Lock;
 use crate::debug::explain::Explanation;
-use crate::debug::inspect::{Inspection, Inspector};
+use crate::debug::inspect::{Action, Inspection, Inspector};
+use crate::debug::reporter::Reporter;
 use crate::host::{HostPool, HostPools};
-use crate::pool::{Pool, Request, Users};
+use crate::pool::{Pool, Request, TagId, Users};
 
 /// Some programs run out of memory as a matter of course, so an error sorts no more blocks than this.
 const MAX_BRIEFED: u64 = 50_000;
@@ -25,6 +27,7 @@ pub(crate) struct Shared {
     pub inspector: Option<Box<Inspector>>,
     /// Whether requests may take the pool's warm path: there is one, and no inspector.
     pub is_plain: bool,
+    pub reporter: Reporter,
     pub host_pools: HostPools,
     /// The pinned pool of the device's node.
     pub staging: HostPool,
@@ -40,7 +43,7 @@ pub(crate) struct Shared {
 impl Shared {
     #[inline(always)]
     pub fn inspection(&self) -> Option<Inspection<'_>> {
-        Some(self.inspector.as_deref()?.over(&self.pool, &self.staging))
+        Some(self.inspector.as_deref()?.over(&self.pool, &self.staging, &self.reporter))
     }
 
     /// A check without guards could not fail, so it is refused.
@@ -53,11 +56,34 @@ impl Shared {
     /// Serves what the warm path could not.
     #[inline(never)]
     pub fn allocate_fully(&self, request: Request<'_>, caller: Caller) -> Result<u64> {
-        match self.inspection() {
+        let (requested, on_host) = (request.bytes, Cell::new(0));
+        let request = Request { first_overflow: Some(&on_host), ..request };
+        let allocated = match self.inspection() {
             None => self.pool.allocate(&request),
             Some(inspection) => inspection.allocate(request, caller),
+        };
+        if on_host.get() > 0 {
+            let (on_host, site) = (on_host.get().min(requested), self.reporter.site(caller));
+            self.reporter.report(&Report::Overflow(Overflow { requested, on_host, site }));
         }
-        .map_err(|error| self.brief(error))
+        allocated.map_err(|error| self.brief(error))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Pool::sleep`].
+    pub unsafe fn sleep(&self, only: Option<TagId>, keep: bool) -> Result<()> {
+        self.inspection().map_or(Ok(()), |inspection| inspection.before_sleep(only))?;
+        // SAFETY: the caller's contract.
+        let tags = unsafe { self.pool.sleep(only, keep) }?;
+        self.inspection().inspect(|inspection| inspection.log_tags(&tags, Action::Sleep));
+        Ok(())
+    }
+
+    pub fn wake(&self, only: Option<TagId>) -> Result<()> {
+        let tags = self.pool.wake(only).map_err(|error| self.brief(error))?;
+        self.inspection().inspect(|inspection| inspection.log_tags(&tags, Action::Wake));
+        Ok(())
     }
 
     #[inline]

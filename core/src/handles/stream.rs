@@ -14,9 +14,11 @@ use crate::base::report::Caller;
 use crate::device::DeviceStream;
 use crate::handles::buffer::{Access, Buffer};
 use crate::handles::shared::Shared;
+use crate::handles::tag::Tag;
+use crate::order::gate::Pass;
 use crate::order::lanes::{LaneId, Private};
 use crate::order::timeline::{Capture, Handle};
-use crate::pool::Request;
+use crate::pool::{Request, TagId};
 
 /// An ordered queue of device work, and the place where memory is allocated.
 ///
@@ -27,6 +29,7 @@ pub struct Stream {
     pub(crate) shared: Arc<Shared>,
     pub(crate) timeline: Handle,
     pub(crate) lane: LaneId,
+    pub(crate) tag: TagId,
 }
 
 /// Safe buffers.
@@ -111,14 +114,19 @@ impl Stream {
         {
             return Ok(addr);
         }
-        self.shared.allocate_fully(self.request(owner, private, (bytes, align)), caller)
+        let request = self.request(owner, private, (bytes, align));
+        if self.tag == TagId::NONE || private.is_some() {
+            return self.shared.allocate_fully(request, caller);
+        }
+        let allocate = |lane| self.shared.allocate_fully(Request { lane, ..request }, caller);
+        self.shared.pool.with_lane((self.tag, None), &self.timeline, allocate)
     }
 
     /// It calls nothing of the backend's.
     #[inline]
     pub(crate) fn allocate_warm(&self, owner: Owner, bytes: u64) -> Option<u64> {
-        let Self { shared, timeline, lane } = self;
-        shared.is_plain.then_some(())?;
+        let Self { shared, timeline, lane, tag } = self;
+        (shared.is_plain && *tag == TagId::NONE).then_some(())?;
         shared.pool.allocate_warm(*lane, timeline, bytes, owner).map(u64::from)
     }
 
@@ -132,12 +140,14 @@ impl Stream {
             bytes,
             align,
             owner,
+            tag: self.tag,
             lane: private.unwrap_or(self.lane),
             timeline: &self.timeline,
             is_private: private.is_some(),
             address: None,
             margins: (0, 0),
             flush: None,
+            first_overflow: None,
         }
     }
 
@@ -149,11 +159,21 @@ impl Stream {
         caller: Caller,
     ) -> Result<u64> {
         let allocate = |lane| self.allocate_as(owner, Some(lane), (bytes, align), caller);
-        self.shared.pool.with_private_lane(pool, &self.timeline, allocate)
+        self.shared.pool.with_lane((self.tag, Some(pool)), &self.timeline, allocate)
     }
 }
 
 impl Stream {
+    /// The same stream, but all that is allocated through this handle carries `tag`.
+    pub fn tagged(&self, tag: &Tag) -> Result<Self> {
+        self.check_runtime(&tag.shared).map(|()| Self { tag: tag.id, ..self.clone() })
+    }
+
+    /// Work on memory that this handle allocated is queued while the pass is held.
+    pub(crate) fn pass(&self) -> Result<Pass<'_>> {
+        self.shared.pool.tag(self.tag).enter()
+    }
+
     /// Blocks until all work queued so far is done.
     pub fn synchronize(&self) -> Result<()> {
         self.shared.after_wait(self.timeline.fence().synchronize())

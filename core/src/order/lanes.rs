@@ -41,7 +41,7 @@ type Name = (u64, Option<PrivateKey>);
 #[derive(Default)]
 pub(crate) struct Lane {
     /// Its free list in each tier. A list is large, so the lane has one only while it needs it.
-    pub lists: [ListId; 2],
+    pub lists: [ListId; 3],
     /// Whose tickets its stamps are. `CLEAN`, `VACANT` and unused lanes have none.
     timeline: Option<Arc<Timeline>>,
     /// Blocks that will return here, and allocations under way.
@@ -53,6 +53,8 @@ pub(crate) struct Lane {
     /// A private lane loses its name when none of these is alive.
     keepers: Vec<Weak<()>>,
     is_queued: bool,
+    /// It is looked up for each allocation, so it need not stay open for its stream's handles.
+    is_transient: bool,
 }
 
 impl Lane {
@@ -91,7 +93,8 @@ impl Lane {
     /// Whether nobody can allocate from it again. With no handle left, only the pool can clone a
     /// timeline, and does so under the lock.
     pub fn is_abandoned(&self) -> bool {
-        self.timeline.as_ref().is_some_and(|own| self.name.is_none() || Arc::strong_count(own) == 1)
+        let is_unreached = self.name.is_none() || self.is_transient;
+        self.timeline.as_ref().is_some_and(|own| is_unreached || Arc::strong_count(own) == 1)
     }
 
     pub fn stamps(&self) -> RangeInclusive<u64> {
@@ -193,6 +196,15 @@ impl Lanes {
             LaneId(self.slots.len() as u32 - 1)
         });
         (self[id].timeline, self[id].stamps, self[id].blocks) = (Some(timeline.clone()), (0, 0), 1);
+        self[id].is_transient = false;
+        id
+    }
+
+    /// Opens and pins a stream's lane, for one allocation.
+    pub fn pin_transient(&mut self, timeline: &Arc<Timeline>) -> LaneId {
+        let id = self.open(timeline, None);
+        self[id].is_transient = true;
+        self[id].pin();
         id
     }
 
@@ -227,7 +239,7 @@ impl Lanes {
     /// Frees the slot of an abandoned lane that has no block and no list. The caller drops the
     /// timeline outside the lock, since that may destroy the driver's stream.
     pub fn close(&mut self, id: LaneId) -> Option<Arc<Timeline>> {
-        let is_idle = self[id].blocks == 0 && self[id].lists == [ListId::default(); 2];
+        let is_idle = self[id].blocks == 0 && self[id].lists == [ListId::default(); 3];
         (is_idle && self.is_shared(id) && self[id].is_abandoned()).then_some(())?;
         self.forget_name(id);
         self.unused.push(id);
@@ -250,7 +262,7 @@ impl Lanes {
     pub fn next_queued(&mut self) -> Option<LaneId> {
         let id = self.queue.pop_front()?;
         self[id].is_queued = false;
-        if self[id].lists != [ListId::default(); 2] {
+        if self[id].lists != [ListId::default(); 3] {
             self.enqueue(id);
         }
         Some(id)

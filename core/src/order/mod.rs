@@ -2,6 +2,7 @@
 //! once a fence has passed.
 
 pub(crate) mod external;
+pub(crate) mod gate;
 pub(crate) mod lanes;
 pub(crate) mod release;
 pub(crate) mod timeline;

@@ -60,12 +60,16 @@ impl Pool {
         timeline.keep(if is_ours { Keeps::All } else { Keeps::Private });
     }
 
+    /// Whether any of its streams is.
+    pub(super) fn is_capturing(&self) -> Result<bool> {
+        let look = |any, fence: &Fence| Ok(any || fence.timeline.stream.capture()?.is_some());
+        self.all_fences().iter().try_fold(false, look)
+    }
+
     /// A barrier. Returns `false` if it would spoil a capture, and so was not made.
     pub fn synchronize_device(&self) -> Result<bool> {
-        for Fence { timeline, .. } in self.all_fences() {
-            if timeline.stream.capture()?.is_some() {
-                return Ok(false);
-            }
+        if self.is_capturing()? {
+            return Ok(false);
         }
         let ticket = self.barrier.0.get().map(|own| (own, own.close_ticket()));
         self.device.streams().map_or(Ok(()), |streams| streams.synchronize())?;

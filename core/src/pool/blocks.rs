@@ -8,7 +8,7 @@ use alloc::vec::Vec;
 
 use hashbrown::HashMap;
 
-use super::{Account, Stats};
+use super::{Account, Stats, TagId};
 use crate::arena::{Arena, Header, Owner, Rounding};
 use crate::base::addr::raise;
 use crate::base::report::{Allocation, Site};
@@ -22,20 +22,21 @@ const ID_RANGE: u64 = 1024;
 /// What a debugging layer keeps with a block.
 pub(crate) struct Note {
     pub site: Option<Site>,
-    /// Whether it got its guards and poison. Nothing of that is queued for a graph's memory.
-    pub is_masked: bool,
+    /// The era in which it got its guards and poison. Nothing of that is queued for a graph's memory.
+    pub masked_in: Option<u64>,
 }
 
 /// A copy of a block's record. A debugging layer keeps the memory from reuse while one shares the note.
 #[derive(Clone)]
 pub(crate) struct Record {
     pub facts: Allocation,
+    pub tag: TagId,
     pub note: Option<Arc<Note>>,
 }
 
 impl Record {
     pub fn is_masked(&self) -> bool {
-        self.note.as_ref().is_some_and(|note| note.is_masked)
+        self.note.as_ref().is_some_and(|note| note.masked_in.is_some())
     }
 }
 
@@ -81,11 +82,13 @@ pub(super) struct Blocks {
     id_offset: u64,
     extras: HashMap<ChunkId, Extra>,
     account: Account,
+    pub tag: TagId,
+    pub tag_name: Option<Arc<str>>,
 }
 
 impl Blocks {
-    pub fn new(rounding: Rounding) -> Self {
-        Self { rounding, ..Self::default() }
+    pub fn new(rounding: Rounding, tag: TagId, tag_name: Option<Arc<str>>) -> Self {
+        Self { rounding, tag, tag_name, ..Self::default() }
     }
 
     /// Without the figures that are not about blocks.
@@ -209,8 +212,9 @@ impl Blocks {
                 .timeline()
                 .map_or(0, |timeline| timeline.id),
             site: note.as_ref().and_then(|note| note.site.clone()),
+            tag: self.tag_name.clone(),
         };
-        Record { facts, note }
+        Record { facts, tag: self.tag, note }
     }
 
     /// The peak follows only at `raise_peak_pending`, as a debugging layer passes most blocks on at once.

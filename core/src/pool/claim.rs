@@ -3,9 +3,10 @@
 
 use alloc::format;
 use alloc::sync::Arc;
+use core::cell::Cell;
 
 use super::reclaim::await_events;
-use super::{Note, Pool, Record, Shard, Users};
+use super::{Note, Pool, Record, Shard, TagId, Users};
 use crate::arena::{Header, Owner, Want};
 use crate::base::addr::{QUANTUM, check_alignment, round_up};
 use crate::base::error::{Error, Result};
@@ -19,7 +20,8 @@ pub(crate) struct Request<'a> {
     pub bytes: u64,
     pub align: u64,
     pub owner: Owner,
-    /// In the first shard.
+    pub tag: TagId,
+    /// In the tag's home shard.
     pub lane: LaneId,
     pub timeline: &'a Arc<Timeline>,
     pub is_private: bool,
@@ -29,6 +31,8 @@ pub(crate) struct Request<'a> {
     pub margins: (u64, u64),
     /// Frees the blocks that a debugging layer has detached, waiting if it must. Says if there were any.
     pub flush: Option<&'a dyn Fn() -> Result<bool>>,
+    /// Gets the request's bytes on the host, if they are the pool's first.
+    pub first_overflow: Option<&'a Cell<u64>>,
 }
 
 /// Memory for a request, which must be admitted or cancelled.
@@ -37,11 +41,13 @@ pub(crate) struct Claim<'a> {
     shard: &'a Lock<Shard>,
     chunk: ChunkId,
     owner: Owner,
+    /// Its number in the shard's forecast.
+    foreseen: Option<u64>,
     /// Without an id or a site.
     pub facts: Allocation,
 }
 
-/// A block of the first shard that is no longer live. It counts as pending until `free_detached`.
+/// A block of a home shard that is no longer live. It counts as pending until `free_detached`.
 #[must_use]
 pub(crate) struct Detached {
     chunk: ChunkId,
@@ -66,15 +72,18 @@ impl Pool {
         if requested_size == 0 {
             return Ok(None);
         }
+        let (home, tag) = (self.shards.home(request.tag), self.tag(request.tag));
+        let (on_host, foreseen) = self.foresee(request, rounding.apply(requested_size));
         // A source that does not split cannot align either, but its blocks often are aligned as they come.
         let asked = if source.splits() && align > quantum { align } else { QUANTUM };
         let (mut spare, has_margins) = (0, before + after > 0);
         let (shard, chunk, address) = loop {
             let bytes = requested_size.saturating_add(before + after + spare);
             let size = rounding.apply(bytes);
-            let want = Want { size, bytes, align: asked, lane, is_private, has_margins };
+            let want = Want { size, bytes, align: asked, lane, is_private, has_margins, on_host };
             if let Some(address) = request.address {
-                break (self.shards.first(), self.claim_at(address, &want)?, address);
+                tag.check_awake()?;
+                break (home, self.claim_at(home, address, &want)?, address);
             }
             let (shard, chunk) = self.observe(self.serve(request, want))?;
             let aligned = shard.with(|Shard { arena, .. }| {
@@ -89,13 +98,14 @@ impl Pool {
             spare = align - QUANTUM;
         };
         let (allocated_size, stream) = (rounding.apply(requested_size), request.timeline.id);
+        let (tag, foreseen) = (tag.name.clone(), foreseen.filter(|_| core::ptr::eq(shard, home)));
         let facts =
-            Allocation { id: 0, address, requested_size, allocated_size, stream, site: None };
-        Ok(Some(Claim { shard, chunk, owner, facts }))
+            Allocation { id: 0, address, requested_size, allocated_size, stream, site: None, tag };
+        Ok(Some(Claim { shard, chunk, owner, foreseen, facts }))
     }
 
-    fn claim_at(&self, address: u64, want: &Want) -> Result<ChunkId> {
-        let (shard, splits) = (self.shards.first(), self.config.source.splits());
+    fn claim_at(&self, shard: &Lock<Shard>, address: u64, want: &Want) -> Result<ChunkId> {
+        let splits = self.config.source.splits();
         let take = || shard.with(|shard| shard.arena.take_at(address, want, splits));
         self.budget.with(|budget| budget.check_usable())?;
         if let Some(claim) = take() {
@@ -109,11 +119,15 @@ impl Pool {
 
     /// Returns the block's address.
     pub fn admit(&self, claim: Claim<'_>, note: Option<Note>) -> u64 {
-        let Claim { shard, chunk, owner, facts } = claim;
+        let Claim { shard, chunk, owner, foreseen, facts } = claim;
         let (note, splits) = (note.map(Arc::new), self.config.source.splits());
-        shard.with(|Shard { arena, blocks, .. }| {
+        shard.with(|Shard { arena, blocks, forecast, .. }| {
             let header = arena.heap()[chunk].header;
-            let is_plain = splits && header.piece == ChunkId::NONE && note.is_none();
+            let is_special = note.is_some() || foreseen.is_some() || !arena.is_sorted(chunk);
+            let is_plain = splits && header.piece == ChunkId::NONE && !is_special;
+            if let Some((forecast, number)) = forecast.as_mut().zip(foreseen) {
+                forecast.note_admitted(chunk, number);
+            }
             if note.is_some() {
                 blocks.extra_mut(arena, chunk).note = note;
             }
@@ -133,24 +147,25 @@ impl Pool {
 
     /// Ends a block's life but keeps its memory. Adds the streams that marked it to `users`.
     pub fn detach(&self, addr: u64, owner: Owner, users: &mut Users) -> Result<Detached> {
-        let detached = self.shards.first().with(|Shard { arena, blocks, .. }| {
-            let (chunk, size) = blocks.dismiss(arena, addr, owner)?;
+        let detached = self.shards.search(|shard| {
+            let (chunk, size) = shard.dismiss(addr, owner)?;
+            let Shard { arena, blocks, .. } = shard;
             let record = blocks.record(arena, chunk);
             blocks.count_pending(size, 0);
             users.fences.extend(blocks.take_extra(chunk).users.iter().map(Timeline::fence));
             let timeline = arena.lists.lanes[arena.heap()[chunk].header.lane].timeline()?.clone();
             Some(Detached { chunk, record, timeline })
         });
-        detached.ok_or(Error::UnknownAddress(addr))
+        detached.map(|(_, detached)| detached).ok_or(Error::UnknownAddress(addr))
     }
 
     /// Says that detached blocks will be kept for a while, and so count towards the peak of pending bytes.
-    pub fn keep_detached(&self) {
-        self.shards.first().with(|shard| shard.blocks.raise_peak_pending());
+    pub fn keep_detached(&self, tag: TagId) {
+        self.shards.home(tag).with(|shard| shard.blocks.raise_peak_pending());
     }
 
     pub fn free_detached(&self, Detached { chunk, record, .. }: Detached, users: Users) {
-        let (shard, size) = (self.shards.first(), record.facts.allocated_size);
+        let (shard, size) = (self.shards.home(record.tag), record.facts.allocated_size);
         let then = shard.with(|shard| {
             shard.blocks.count_pending(0, size);
             shard.free_behind(chunk, size, users)

@@ -14,6 +14,7 @@ type SpillHook = Box<dyn Fn(&OutOfMemory) -> bool + Send + Sync>;
 pub(crate) struct Choices {
     pub kind: AllocatorKind,
     pub limit: Option<u64>,
+    pub overflow: u64,
     pub slack: Option<Slack>,
     pub page_size: Option<u64>,
     pub virtual_memory: Option<bool>,
@@ -30,6 +31,7 @@ impl Choices {
         self.kind = kind;
         if kind != AllocatorKind::BestFit {
             (self.slack, self.page_size, self.virtual_memory) = (None, None, None);
+            self.overflow = 0;
         }
         if kind == AllocatorKind::CudaMalloc {
             self.preallocate = 0;
@@ -60,6 +62,7 @@ pub(crate) struct Config {
     pub quantum: u64,
     /// Whether memory comes in pages of a virtual range, rather than in regions.
     pub paged: bool,
+    pub has_host_pages: bool,
     pub source: Box<dyn Source>,
 }
 
@@ -80,7 +83,7 @@ pub(super) fn ceiling(info: &DeviceInfo, limit: Option<u64>) -> Result<u64> {
 }
 
 impl Config {
-    pub fn new(device: &dyn DeviceMemory, choices: Choices) -> Result<Self> {
+    pub fn new(device: &dyn DeviceMemory, mut choices: Choices) -> Result<Self> {
         let info = device.info();
         let (granule, step) = (info.granularity, info.region_step);
         if !granule.is_power_of_two() || !(QUANTUM..=MAX_CAPACITY).contains(&granule) {
@@ -110,6 +113,20 @@ impl Config {
         let paged = choices.kind == AllocatorKind::BestFit
             && choices.virtual_memory != Some(false)
             && device.virtual_memory().is_some();
+        let has_host_pages =
+            paged && device.virtual_memory().and_then(|vm| vm.host_pages()).is_some();
+        if choices.overflow > 0 && !has_host_pages {
+            let why = match paged {
+                true => "overflow needs host pages, which this device or driver does not have",
+                false => "overflow needs the allocator best-fit, with virtual memory",
+            };
+            return Err(Error::Unsupported(why.into()));
+        }
+        if (1..granule).contains(&choices.overflow) {
+            let (bytes, granule) = (ByteSize(choices.overflow), ByteSize(granule));
+            return refuse(format!("an overflow of {bytes} holds nothing: a page has {granule}"));
+        }
+        choices.overflow = round_down(choices.overflow.min(MAX_CAPACITY), granule);
         let (quantum, slack) = (quantum.max(QUANTUM), choices.slack.unwrap_or_default());
         let page_size = choices.page_size.map(|size| size.min(MAX_CAPACITY));
         let direct = |step, retention| Box::new(Direct { step, retention });
@@ -120,7 +137,7 @@ impl Config {
             AllocatorKind::CudaMalloc => direct(step, Retention::UntilIdle),
             AllocatorKind::CudaMallocAsync => direct(QUANTUM, Retention::None),
         };
-        Ok(Self { choices, info, quantum, paged, source })
+        Ok(Self { choices, info, quantum, paged, has_host_pages, source })
     }
 
     pub fn kind(&self) -> AllocatorKind {

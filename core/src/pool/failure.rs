@@ -11,7 +11,7 @@ impl Attempt<'_, '_> {
     /// `limit` is the ceiling that was in force before any refusal.
     pub fn failure(&self, requested: u64, limit: u64) -> OutOfMemory {
         let (pool, config, size) = (self.pool, &self.pool.config, self.want.size);
-        let (in_use, never_fits) = (pool.in_use(), size > limit);
+        let (in_use, never_fits) = (pool.in_use(), size > limit + config.choices.overflow);
         // When the live blocks leave no room, nobody waited for other streams' frees.
         let has_waited = !never_fits && in_use + size <= self.ceiling();
         let (mut held, mut padding, mut largest_free_block, mut largest_page) = (0, 0, 0, 0);
@@ -21,12 +21,16 @@ impl Attempt<'_, '_> {
             let own = if is_own { self.want.lane } else { CLEAN };
             shard.with(|Shard { arena, blocks, .. }| {
                 let (stats, pages) = (blocks.stats(), arena.table.pages());
+                if pages.absent() > 0 {
+                    return;
+                }
                 let is_kept = |id| has_waited || arena.lists.lanes[id].private_key().is_some();
                 let is_held = |id| ![VACANT, CLEAN, own].contains(&id) && is_kept(id);
-                held += stats.pending + arena.free_bytes(is_held);
+                held += stats.pending + arena.free_bytes(is_held) - arena.free_on_host(is_held);
                 let taken = pages.bytes() - arena.free_bytes(|_| true);
                 padding += taken.saturating_sub(stats.in_use + stats.pending);
-                let largest = arena.lists.largest(CLEAN).max(arena.lists.largest(own));
+                let largest =
+                    arena.lists.largest_on_device(CLEAN).max(arena.lists.largest_on_device(own));
                 largest_free_block = largest.max(largest_free_block);
                 largest_page = pages.largest().max(largest_page);
             });
@@ -52,11 +56,13 @@ impl Attempt<'_, '_> {
             free,
             largest_free_block,
             driver_pool: pool.mapper.driver_pool().and_then(|pool| pool.usage().ok()),
+            overflow_needed: None,
             remedies: Remedies {
                 best_fit: !is_best_fit,
                 virtual_memory: is_best_fit && !config.paged && has_virtual_memory,
                 smaller_pages: config.paged && largest_page > config.granule(),
                 higher_limit: is_at_limit && limit < capacity && requested <= capacity,
+                more_host_memory: self.is_host_short,
             },
             brief: Default::default(),
         }

@@ -1,6 +1,6 @@
 //! Everything that is tried before an allocation fails, for every kind of allocator: the rungs, cheapest
 //! first; then taking headroom back, emptying the quarantine and calling the spill hook; and last, if
-//! asked to, waiting for other threads to free something.
+//! asked to, overflowing to the host and waiting for other threads to free something.
 //!
 //! Borrowing comes late, and never just to keep the slack: a wait that the program did not ask for
 //! costs overlap, and can deadlock streams that talk to other devices.
@@ -11,7 +11,7 @@ use alloc::vec::Vec;
 use self::Rung::*;
 use super::place::Attempt;
 use super::reclaim::{ALL, DEPTH, Scope, borrow};
-use super::{Pool, Request, Shard};
+use super::{Pool, Request, Shard, TagId};
 use crate::arena::{Retention, Want};
 use crate::base::error::{Error, OutOfMemory, OutOfMemoryKind, Result};
 use crate::base::sync::{Hook, Lock};
@@ -59,17 +59,19 @@ impl Pool {
         let mut deadline = None;
         let (mut retries, mut fruitless) = (0, 0);
         loop {
-            let first = (self.shards.first(), request.lane);
-            let (shard, lane) = match request.is_private {
+            let first = (self.shards.home(request.tag), request.lane);
+            let stays_home = request.is_private || request.tag != TagId::NONE;
+            let (shard, lane) = match stays_home {
                 true => first,
                 false => self.shards.route(request.timeline, request.lane),
             };
             // After a merge, what a moved stream frees still lands in its own shard.
-            let may_be_merged = !request.is_private && core::ptr::eq(shard, first.0);
+            let may_be_merged = !stays_home && core::ptr::eq(shard, first.0);
             let former = self.shards.own(request.timeline).filter(|_| may_be_merged);
             for (shard, lane) in [(shard, lane)].into_iter().chain(former) {
                 let (source, want) = (&self.config.source, Want { lane, ..want });
-                let take = |s: &mut Shard| (!s.is_lost()).then(|| source.take(&mut s.arena, &want));
+                let is_open = |s: &Shard| !s.is_lost() && !s.is_asleep() && want.on_host == 0;
+                let take = |s: &mut Shard| is_open(s).then(|| source.take(&mut s.arena, &want));
                 if let Some(claim) = shard.with(take).flatten() {
                     return Ok((shard, claim));
                 }
@@ -77,8 +79,12 @@ impl Pool {
             refuse_visitor()?;
             let mut attempt =
                 Attempt::new(self, shard, Want { lane, ..want })?.on(&*request.timeline.stream);
+            self.tag(request.tag).check_awake()?;
+            if let Some(placed) = attempt.overflow_as_planned(request)? {
+                return Ok(placed);
+            }
             let (ceiling, mut before) = (attempt.ceiling(), (0, 0));
-            if want.size <= ceiling {
+            if want.size <= ceiling + self.config.choices.overflow {
                 for rung in LADDER {
                     if let Some(placed) = attempt.try_rung(rung, request)? {
                         return Ok(placed);
@@ -88,7 +94,7 @@ impl Pool {
                         before = (self.sum(Shard::changes), self.sum(Shard::frees));
                     }
                     // Waiting for streams is no use if the live blocks alone leave no room.
-                    if self.in_use() + want.size > attempt.ceiling() {
+                    if !attempt.should_climb(self.in_use() + want.size <= attempt.ceiling()) {
                         break;
                     }
                 }
@@ -97,22 +103,34 @@ impl Pool {
                     continue;
                 }
             }
-            let report = attempt.failure(request.bytes, ceiling);
+            // A report takes long to make, and only the hook needs one before an overflow.
+            let may_spill = self.config.choices.spill.is_some() && fruitless < FRUITLESS_SPILLS;
+            if !may_spill && let Some(placed) = attempt.overflow(request)? {
+                return Ok(placed);
+            }
+            let mut report = attempt.failure(request.bytes, ceiling);
             if report.kind != OutOfMemoryKind::NeverFits {
                 let has_room = report.free + report.held >= want.size;
                 if has_room && retries < RACE_RETRIES && self.sum(Shard::changes) != before.0 {
                     retries += 1;
                     continue;
                 }
-                if fruitless < FRUITLESS_SPILLS && self.spill(&report) {
+                if may_spill && self.spill(&report) {
                     fruitless = if self.in_use() < report.in_use { 0 } else { fruitless + 1 };
                     continue;
+                }
+                if may_spill && self.config.choices.overflow > 0 {
+                    match attempt.overflow(request)? {
+                        Some(placed) => return Ok(placed),
+                        None => report = attempt.failure(request.bytes, ceiling),
+                    }
                 }
                 #[cfg(feature = "std")]
                 if self.wait_for_free(before.1, &mut deadline) {
                     continue;
                 }
             }
+            report.overflow_needed = attempt.overflow_needed();
             return Err(Error::OutOfMemory(Box::new(report)));
         }
     }
@@ -207,8 +225,7 @@ impl<'a> Attempt<'a, '_> {
     fn try_others(&mut self, may_wait: bool, request: &Request<'_>) -> Result<Option<Placed<'a>>> {
         let Self { pool, shard: own, .. } = *self;
         pool.shards.set_merged(true);
-        let others = || pool.shards.except(own);
-        for shard in others() {
+        for shard in pool.shards.except(own) {
             if may_wait { pool.drain(shard) } else { pool.collect(shard, Scope::All, ALL) }?;
             pool.release_clean(shard)?;
         }
@@ -216,7 +233,7 @@ impl<'a> Attempt<'a, '_> {
             return Ok(Some(placed));
         }
         // What is left in the others lies in pages that are partly in use.
-        for shard in others().filter(|_| !request.is_private) {
+        for shard in pool.shards.siblings(own).filter(|_| !request.is_private) {
             let place = |lane| self.elsewhere(shard, lane).place();
             if let Some(placed) = pool.with_lane_in(shard, request, place)? {
                 return Ok(Some(placed));

@@ -9,6 +9,8 @@
 //! | `blocks`, `stats`, `account`, `extents` | The table of live blocks, and what is read from it |
 //! | `streams`, `deferred`, `reclaim`, `barrier` | Which stream may reuse what, and when that changes |
 //! | `claim`, `ladder`, `place`, `failure` | The cold path: a request, what is tried for it, and why it failed |
+//! | `overflow` | When a request gets host pages |
+//! | `tags`, `sleep`, `rebalance` | Named parts of the pool, and changes of where live pages are |
 //! | `release` | Trims, and the end of a pool |
 
 mod account;
@@ -20,16 +22,21 @@ mod deferred;
 mod extents;
 mod failure;
 mod ladder;
+mod overflow;
 mod place;
+mod rebalance;
 mod reclaim;
 mod release;
 mod shard;
 mod shards;
+mod sleep;
 mod stats;
 mod streams;
+mod tags;
 
 use alloc::sync::{Arc, Weak};
 use alloc::vec::Vec;
+use core::sync::atomic::AtomicBool;
 
 pub(crate) use account::Account;
 pub use account::Usage;
@@ -40,9 +47,11 @@ pub(crate) use deferred::Users;
 pub use extents::{Extent, ExtentState};
 use shard::Shard;
 pub use stats::Stats;
+pub(crate) use tags::{TagId, check_name};
 
 use crate::arena::AllocatorKind;
 use crate::base::error::{DeviceError, DeviceErrorKind, Error, Result};
+use crate::base::mutex::Mutex;
 use crate::base::sync::{Counter, Lock};
 use crate::device::DeviceMemory;
 use crate::heap::ensure;
@@ -58,6 +67,10 @@ pub(crate) struct Pool {
     id_ranges: Counter,
     /// How often a request has had to wait on the host for frees.
     retries: Counter,
+    has_overflowed: AtomicBool,
+    /// Held over a sleep, a wake or a rebalance, and taken before the turn.
+    changing: Mutex<()>,
+    tags: tags::Tags,
     barrier: barrier::Barrier,
     shards: shards::Shards,
     mapper: Arc<Mapper>,
@@ -77,6 +90,8 @@ struct Budget {
     ceiling: u64,
     /// Whether a visitor knows the pages by their addresses, so that they must not move.
     is_visited: bool,
+    /// What could be reserved when memory last overflowed.
+    known_room: Option<u64>,
     /// Once set, nothing is handed out or given back.
     lost: Option<DeviceError>,
     loss_listeners: Vec<Weak<dyn LossListener>>,
@@ -100,8 +115,11 @@ impl Pool {
             private_pools: Counter::new(0),
             id_ranges: Counter::new(0),
             retries: Counter::new(0),
+            has_overflowed: AtomicBool::new(false),
+            changing: Mutex::new(()),
+            tags: Default::default(),
             barrier: Default::default(),
-            shards: shards::Shards::new(Shard::new(&config)),
+            shards: shards::Shards::new(Shard::new(&config, TagId::NONE, None)),
             mapper: Arc::new(Mapper::new(device.clone(), &config.info, driver_pool)),
             budget: Lock::new(Budget { limit, ceiling, ..Budget::default() }),
             device,
@@ -128,6 +146,7 @@ impl Pool {
         refuse_visitor()?;
         self.mapper
             .with_turn(|_| self.budget.with(|b| (b.ceiling, b.limit) = (ceiling, Some(limit))));
+        self.forget_forecasts();
         Ok(self.mapper.reserved().now > ceiling)
     }
 
@@ -178,7 +197,8 @@ impl Pool {
     pub fn audit(&self) -> Result<(), &'static str> {
         self.mapper.with_turn(|_| {
             self.shards.all().try_for_each(|shard| shard.with(|shard| shard.audit()))?;
-            let held = self.sum(|shard| shard.arena.table.bytes());
+            let held = self.sum(|shard| shard.arena.table.device_bytes());
+            ensure(self.overflowed() <= self.config.choices.overflow, "the cap on overflow holds")?;
             let (limit, ceiling) = self.budget.with(|budget| (budget.limit, budget.ceiling));
             // A limit that was set later may be below what is live.
             ensure(limit != self.config.choices.limit || held <= ceiling, "the limit holds")?;

@@ -23,6 +23,9 @@ pub(super) struct Attempt<'a, 'r> {
     /// The most that the device is known to give. Below the ceiling only after a refusal.
     proven: u64,
     is_on_side_stream: bool,
+    may_overflow: bool,
+    /// Whether the host has refused it pages.
+    pub is_host_short: bool,
 }
 
 impl<'a, 'r> Attempt<'a, 'r> {
@@ -30,8 +33,17 @@ impl<'a, 'r> Attempt<'a, 'r> {
         let may_move = pool.config.paged && !want.is_private && want.align <= pool.config.granule();
         let room = Room { ceiling: u64::MAX, may_move, ..Room::default() };
         let (stream, proven) = (None, u64::MAX);
-        let mut attempt =
-            Self { pool, shard, want, stream, room, proven, is_on_side_stream: false };
+        let mut attempt = Self {
+            pool,
+            shard,
+            want,
+            stream,
+            room,
+            proven,
+            is_on_side_stream: false,
+            may_overflow: false,
+            is_host_short: false,
+        };
         attempt.read_budget().map(|()| attempt)
     }
 
@@ -59,6 +71,18 @@ impl<'a, 'r> Attempt<'a, 'r> {
         self.room.may_move
     }
 
+    /// Carries on as under a lower limit.
+    pub fn note_device_gives(&mut self, most: u64) {
+        (self.proven, self.room.ceiling) = (self.proven.min(most), self.room.ceiling.min(most));
+    }
+
+    /// How many more bytes of host pages would serve it. `None` if the source has no pages.
+    pub fn shortfall(&self) -> Option<u64> {
+        let (paged, reserved) = (self.pool.config.source.paged()?, self.pool.mapper.charged());
+        let room = Room { reserved, ceiling: self.proven(), ..self.room };
+        Some(self.shard.with(|shard| paged.shortfall(&shard.arena, &self.want, &room)))
+    }
+
     fn read_budget(&mut self) -> Result<()> {
         let room = &mut self.room;
         self.pool.budget.with(|budget| {
@@ -72,11 +96,16 @@ impl<'a, 'r> Attempt<'a, 'r> {
 
     fn plan(&mut self, has_turn: bool) -> Plan {
         self.room.reserved = self.pool.mapper.charged();
+        let paged = self.pool.config.source.paged().filter(|_| self.may_overflow);
+        let host = paged.map(|paged| (paged, self.host_room(has_turn)));
         self.shard.with(|shard| {
             let (allocations, frees) = (shard.blocks.stats().allocations, shard.frees());
             let peak = shard.blocks.peak_with(self.want.size);
             let room = Room { has_turn, allocations, frees, peak, ..self.room };
-            self.pool.config.source.plan(&mut shard.arena, &self.want, &room)
+            match &host {
+                Some((paged, host)) => paged.overflow(&mut shard.arena, &self.want, &room, host),
+                None => self.pool.config.source.plan(&mut shard.arena, &self.want, &room),
+            }
         })
     }
 
@@ -92,7 +121,18 @@ impl<'a, 'r> Attempt<'a, 'r> {
         self.await_side_stream(claim).map(|()| Some((self.shard, claim)))
     }
 
+    /// The same with host pages for what the device lacks.
+    pub fn place_overflowing(&mut self) -> Result<Option<Placed<'a>>> {
+        (self.may_overflow, self.is_host_short) = (true, false);
+        self.place()
+    }
+
     fn take_steps(&mut self, turn: &Turn<'_>) -> Result<Plan> {
+        // A sleep takes the turn after it has shut the gate.
+        self.pool.tag(self.shard.with(|shard| shard.blocks.tag)).check_awake()?;
+        if self.pool.config.choices.overflow > 0 {
+            self.note_device_gives(self.pool.device_room()?);
+        }
         loop {
             self.read_budget()?;
             let step = match self.plan(true) {
@@ -101,6 +141,7 @@ impl<'a, 'r> Attempt<'a, 'r> {
             };
             let is_view = matches!(step, Step::View { .. });
             let is_block = matches!(step, Step::Block { .. });
+            let is_on_host = matches!(step, Step::Pages { tier: Tier::Host, .. });
             let has_other_tier = matches!(step, Step::Range { tier: Tier::Small, .. });
             let Refusal { error, undo, granted, refused } = match self.take_step(turn, step) {
                 Ok(None) => {
@@ -117,6 +158,10 @@ impl<'a, 'r> Attempt<'a, 'r> {
                 () if error.kind() != DeviceErrorKind::OutOfMemory => failure?,
                 () if is_view => self.room.may_move = false,
                 () if has_other_tier => {}
+                () if is_on_host => {
+                    self.is_host_short = true;
+                    return Ok(Plan::Stuck);
+                }
                 // Out of addresses, which another shard may have.
                 () if refused == 0 && self.pool.shards.are_several() => return Ok(Plan::Stuck),
                 () if refused == 0 => failure?,
@@ -142,12 +187,14 @@ impl<'a, 'r> Attempt<'a, 'r> {
                 let range = turn.reserve(least, wanted)?;
                 shard.with(|shard| shard.arena.add_range(range, tier));
             }
-            Step::Pages { chunk, span, page_size } => {
+            Step::Pages { chunk, span, page_size, tier } => {
                 // SAFETY: the addresses were vacant, and the chunk keeps them for this turn.
-                let pages = unsafe { turn.map_new(span, page_size) }.map_err(|mut refusal| {
-                    refusal.undo.push(Release::Addresses(chunk));
-                    refusal
-                })?;
+                let pages = unsafe { turn.map_new(span, page_size, tier.residency()) }.map_err(
+                    |mut refusal| {
+                        refusal.undo.push(Release::Addresses(chunk));
+                        refusal
+                    },
+                )?;
                 shard.with(|shard| shard.arena.add_pages(chunk, pages, want));
             }
             Step::Region { size, lane } => {

@@ -7,18 +7,18 @@ use super::reclaim::{ALL, DEPTH, Scope};
 use super::{Pool, Shard};
 use crate::arena::Retention;
 use crate::base::background::retry;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::log::debug;
 use crate::base::sync::Lock;
 use crate::order::lanes::{CLEAN, LaneId};
 use crate::order::release::DeferredRelease;
 use crate::order::timeline::unless_capturing;
 use crate::vm::regions::refuse_visitor;
-use crate::vm::{Release, Turn};
+use crate::vm::{Refusal, Release, Residency, Turn};
 
 impl Pool {
     /// Runs the queued releases, and returns their bytes.
-    fn run_releases(&self, _: &Turn<'_>, shard: &Lock<Shard>) -> Result<u64> {
+    pub(super) fn run_releases(&self, _: &Turn<'_>, shard: &Lock<Shard>) -> Result<u64> {
         let queue = shard.with(|shard| shard.arena.table.queue().clone());
         if queue.is_empty() {
             return Ok(0);
@@ -29,7 +29,7 @@ impl Pool {
         let run = |&release| unsafe { self.mapper.release(release, None) }.map(|()| done += 1);
         let result = queue.iter().try_for_each(run);
         shard.with(|shard| shard.arena.finish_releases(done));
-        self.observe(result.map(|()| queue.iter().map(|release| release.bytes()).sum()))
+        self.observe(result.map(|()| queue.iter().map(|release| release.device_bytes()).sum()))
     }
 
     /// Retires stale views, or `all` empty ones, and queues the unmapping of those that are done.
@@ -55,7 +55,33 @@ impl Pool {
         let _ = self.run_releases(turn, shard);
     }
 
-    /// Releases every page and region that is wholly clean, and returns their bytes.
+    /// Undoes what a refused change had done, and returns its error.
+    pub(super) fn roll_back(
+        &self,
+        turn: &Turn<'_>,
+        shard: &Lock<Shard>,
+        refusal: Refusal,
+    ) -> Error {
+        shard.with(|shard| shard.arena.table.enqueue(refusal.undo));
+        let _ = self.observe::<()>(Err(refusal.error.clone()));
+        self.tidy(turn, shard, false);
+        refusal.error.into()
+    }
+
+    /// Releases the host pages that are wholly clean, and a backup that holds nothing.
+    pub(super) fn release_from_host(&self, shard: &Lock<Shard>) -> Result<()> {
+        self.mapper.with_turn(|_| {
+            shard.with(|Shard { arena, is_discarded, .. }| {
+                arena.release_clean_pages(Residency::Host, self.config.granule());
+                if *is_discarded || arena.table.pages().absent() == 0 {
+                    arena.table.release_backup();
+                }
+            });
+        });
+        self.release_clean(shard).map(drop)
+    }
+
+    /// Releases every page and region of the device that is wholly clean, and returns their bytes.
     pub(super) fn release_clean(&self, shard: &Lock<Shard>) -> Result<u64> {
         self.mapper.with_turn(|turn| {
             shard.with(|shard| self.config.source.release_clean(&mut shard.arena));
@@ -115,6 +141,9 @@ impl Pool {
         for shard in self.shards.all() {
             self.drain(shard)?;
             released += self.release_all_clean(shard)?;
+            if self.mapper.on_host().now > 0 {
+                self.release_from_host(shard)?;
+            }
             shard.with(|Shard { arena, blocks, .. }| {
                 blocks.note_trim(arena);
                 arena.forget_finished_job(blocks.stats().in_use);

@@ -1,5 +1,6 @@
 //! What one lock guards, and the warm path: one critical section, no driver call and no host allocation.
 
+use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::num::NonZeroU64;
@@ -8,8 +9,8 @@ use super::blocks::Blocks;
 use super::deferred::{DeferredFrees, Entry, Users};
 use super::reclaim::{DEPTH, Scope};
 use super::shards::Contention;
-use super::{Config, Pool, Record, Stats};
-use crate::arena::{Arena, Header, Owner, Retention};
+use super::{Config, Pool, Record, Stats, TagId};
+use crate::arena::{Arena, Forecast, Header, Owner, Retention};
 use crate::base::addr::{MAX_CAPACITY, round_up_size};
 use crate::base::error::{Error, Result};
 use crate::base::sync::{Counter, Lock, nanos};
@@ -33,7 +34,13 @@ pub(super) struct Shard {
     pub starved: Waiters,
     /// How often a lane has got new memory, or others' unfinished frees.
     pub handovers: u64,
+    pub forecast: Option<Box<Forecast>>,
+    /// Whether its last sleep dropped the contents.
+    pub is_discarded: bool,
+    /// The warm path serves smaller requests only. It follows from the forecast and the two below.
+    warm_below: u64,
     is_lost: bool,
+    is_asleep: bool,
     gives_back: bool,
     next_reset: u64,
 }
@@ -51,15 +58,19 @@ pub(super) enum Then {
 }
 
 impl Shard {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &Config, tag: TagId, name: Option<Arc<str>>) -> Self {
         Self {
             arena: Arena::default(),
-            blocks: Blocks::new(config.source.rounding(config.quantum)),
+            blocks: Blocks::new(config.source.rounding(config.quantum), tag, name),
             deferred: DeferredFrees::default(),
             contention: Contention::default(),
             starved: Waiters::default(),
             handovers: 0,
+            forecast: None,
+            is_discarded: false,
+            warm_below: u64::MAX,
             is_lost: false,
+            is_asleep: false,
             next_reset: RESET_PERIOD,
             gives_back: config.source.retention() == Retention::None,
         }
@@ -67,8 +78,36 @@ impl Shard {
 
     /// Follows the loss of the device. Returns who waits.
     pub fn poison(&mut self) -> Waiters {
-        self.is_lost = true;
+        (self.is_lost, self.warm_below) = (true, 0);
         self.starved.take()
+    }
+
+    pub fn set_asleep(&mut self, is_asleep: bool) {
+        self.is_asleep = is_asleep;
+        self.set_forecast(None);
+    }
+
+    pub fn set_forecast(&mut self, forecast: Option<Box<Forecast>>) {
+        let unlogged = forecast.as_ref().map_or(u64::MAX, |forecast| forecast.least());
+        self.warm_below = if self.is_lost || self.is_asleep { 0 } else { unlogged };
+        self.forecast = forecast;
+    }
+
+    pub fn is_asleep(&self) -> bool {
+        self.is_asleep
+    }
+
+    /// At most what its live blocks have of the device.
+    pub fn in_use_on_device(&self) -> u64 {
+        let in_use = if self.is_asleep { 0 } else { self.blocks.stats().in_use };
+        in_use.saturating_sub(self.arena.host_in_use())
+    }
+
+    /// See [`Blocks::dismiss`].
+    pub fn dismiss(&mut self, addr: u64, owner: Owner) -> Option<(ChunkId, u64)> {
+        let (id, size) = self.blocks.dismiss(&mut self.arena, addr, owner)?;
+        self.forecast.iter_mut().for_each(|forecast| forecast.note_freed(id));
+        Some((id, size))
     }
 
     #[inline(always)]
@@ -146,8 +185,8 @@ fn take_warm(
     owner: Owner,
     id_ranges: &Counter,
 ) -> Option<NonZeroU64> {
-    shard.try_with(|Shard { arena, blocks, is_lost, .. }| {
-        (!*is_lost && arena.headroom.note_request(size)).then_some(())?;
+    shard.try_with(|Shard { arena, blocks, warm_below, .. }| {
+        (size < *warm_below && arena.headroom.note_request(size)).then_some(())?;
         let (id, header) = arena.take_bare(lane, arena.tier_of(size), size, size)?;
         let header = Header { owner, plain_owner: Some(owner), ..header };
         NonZeroU64::new(blocks.admit(arena, (id, header), (bytes, size), id_ranges))
@@ -192,8 +231,8 @@ impl Pool {
         sizes: (u64, u64),
         owner: Owner,
     ) -> Option<NonZeroU64> {
-        let take = |Shard { arena, blocks, is_lost, .. }: &mut Shard| {
-            let id = (!*is_lost).then(|| arena.take(lane, sizes.1))??;
+        let take = |Shard { arena, blocks, warm_below, .. }: &mut Shard| {
+            let id = (sizes.1 < *warm_below).then(|| arena.take(lane, sizes.1))??;
             let header = Header { owner, plain_owner: Some(owner), ..arena.heap()[id].header };
             NonZeroU64::new(blocks.admit(arena, (id, header), sizes, &self.id_ranges))
         };
@@ -236,7 +275,7 @@ impl Pool {
 
     fn free_anywhere(&self, addr: u64, owner: Owner, mut users: Users) -> Result<()> {
         let freed = self.shards.search(|shard| {
-            let (id, size) = shard.blocks.dismiss(&mut shard.arena, addr, owner)?;
+            let (id, size) = shard.dismiss(addr, owner)?;
             Some(shard.free_behind(id, size, core::mem::take(&mut users)))
         });
         freed.map(|(shard, then)| self.finish_free(shard, then)).ok_or(Error::UnknownAddress(addr))

@@ -10,13 +10,15 @@ use core::sync::atomic::AtomicU8;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
 use super::reclaim::{DEPTH, Scope};
-use super::{Pool, Shard};
+use super::tags::MAX_TAGS;
+use super::{Pool, Shard, TagId};
 use crate::base::sync::{Counter, Lock, nanos};
 use crate::order::lanes::LaneId;
 use crate::order::timeline::{Keeps, Timeline};
 
 /// A route is a lane times this, plus a shard.
 const SHARDS: u32 = 16;
+const SLOTS: usize = SHARDS as usize + MAX_TAGS;
 
 /// Only the first shard exists; routes are followed; routes are ignored because memory ran short.
 const SINGLE: u8 = 0;
@@ -31,15 +33,16 @@ std::thread_local! {
 
 pub(super) struct Shards {
     first: Box<Lock<Shard>>,
-    /// The first is not used.
-    others: [spin::Once<Box<Lock<Shard>>>; SHARDS as usize],
+    /// The first is not used. The tags' come after those of streams.
+    others: [spin::Once<Box<Lock<Shard>>>; SLOTS],
     mode: AtomicU8,
     moves: Counter,
 }
 
 impl Shards {
     pub fn new(first: Shard) -> Self {
-        let (first, others) = (Box::new(Lock::new(first)), Default::default());
+        let (first, others) =
+            (Box::new(Lock::new(first)), core::array::from_fn(|_| spin::Once::new()));
         Self { first, others, mode: AtomicU8::new(SINGLE), moves: Counter::new(0) }
     }
 
@@ -49,7 +52,35 @@ impl Shards {
 
     #[inline(always)]
     fn get(&self, index: u32) -> &Lock<Shard> {
-        self.others[(index % SHARDS) as usize].get().unwrap_or(&self.first)
+        self.others[index as usize % SLOTS].get().unwrap_or(&self.first)
+    }
+
+    /// A tag's only shard. The memory without a tag may have others too.
+    pub fn home(&self, tag: TagId) -> &Lock<Shard> {
+        if tag == TagId::NONE { &self.first } else { self.get(SHARDS - 1 + u32::from(tag.0)) }
+    }
+
+    pub fn add_tagged(&self, tag: TagId, shard: Shard) {
+        self.add(SHARDS - 1 + u32::from(tag.0), || shard);
+    }
+
+    fn add(&self, index: u32, make: impl FnOnce() -> Shard) -> &Lock<Shard> {
+        let shard = self.others[index as usize].call_once(|| Box::new(Lock::new(make())));
+        let _ = self.mode.compare_exchange(SINGLE, SPLIT, AcqRel, Acquire);
+        shard
+    }
+
+    /// All the shards of these tags.
+    pub fn of<'a>(&'a self, tags: &[TagId]) -> impl Iterator<Item = &'a Lock<Shard>> {
+        let tag_at = |index: u32| TagId(index.saturating_sub(SHARDS - 1) as u8);
+        self.indexed().filter(move |&(index, _)| tags.contains(&tag_at(index))).map(|(_, s)| s)
+    }
+
+    /// The others that have no tag, if `own` has none. Only they may serve its requests.
+    pub fn siblings(&self, own: &Lock<Shard>) -> impl Iterator<Item = &Lock<Shard>> {
+        let is_own = move |shard: &&Lock<Shard>| core::ptr::eq(*shard, own);
+        let is_untagged = self.of(&[TagId::NONE]).any(|shard| is_own(&shard));
+        self.of(&[TagId::NONE]).filter(move |shard| is_untagged && !is_own(shard))
     }
 
     #[inline(always)]
@@ -94,7 +125,7 @@ impl Shards {
 
     #[inline(always)]
     pub fn follow(&self, route: u32) -> (&Lock<Shard>, LaneId) {
-        (self.get(route), LaneId(route / SHARDS))
+        (self.get(route % SHARDS), LaneId(route / SHARDS))
     }
 
     /// Where this thread's next free will most likely find its block.
@@ -188,9 +219,7 @@ impl Pool {
             return;
         }
         let index = 1 + (shards.moves.advance() % u64::from(SHARDS - 1)) as u32;
-        let shard = shards.others[index as usize]
-            .call_once(|| Box::new(Lock::new(Shard::new(&self.config))));
-        let _ = shards.mode.compare_exchange(SINGLE, SPLIT, AcqRel, Acquire);
+        let shard = shards.add(index, || Shard::new(&self.config, TagId::NONE, None));
         shard.with(|shard| {
             let lanes = &mut shard.arena.lists.lanes;
             let lane = lanes.open_unnamed(timeline);
@@ -206,10 +235,10 @@ impl Pool {
 
     /// Precedes a growth of `own`: releases the clean pages of shards that have many to spare.
     pub(super) fn trim_other_shards(&self, own: &Lock<Shard>) {
-        for shard in self.shards.except(own) {
+        for shard in self.shards.siblings(own) {
             let now = nanos();
             let is_due = shard.with(|Shard { arena, blocks, contention, .. }| {
-                let held = arena.table.pages().bytes();
+                let held = arena.table.pages().on_device().now;
                 let (due_at, pause) = contention.next_release;
                 let is_due = now >= due_at && blocks.stats().in_use < held - held / 4;
                 if is_due {

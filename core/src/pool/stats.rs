@@ -2,15 +2,15 @@
 
 use core::fmt;
 
-use super::{Account, Pool, Shard};
+use super::{Account, Pool, Shard, TagId};
 use crate::base::addr::ByteSize;
 use crate::base::tally::Tally;
 use crate::order::lanes::VACANT;
 
 /// A runtime's figures at one moment. Sizes are bytes.
 ///
-/// Threads that keep each other waiting get shards of their own. The peaks of all but `reserved` are
-/// then the sums of the shards' peaks, which need not have come at the same time.
+/// Tags, and threads that keep each other waiting, get shards of their own. The peaks of all but
+/// `reserved` and `host` are then the sums of the shards' peaks, which need not have come at the same time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
 #[non_exhaustive]
@@ -46,6 +46,15 @@ pub struct Stats {
     pub largest_free_block: u64,
     /// The limit on `reserved`, if one was set.
     pub limit: Option<u64>,
+    /// In host pages: for [overflow](crate::RuntimeBuilder::overflow), and for the contents of what
+    /// sleeps. Free ones are kept until a trim.
+    pub host: u64,
+    /// The highest `host`.
+    pub peak_host: u64,
+    /// The part of `in_use` and `pending` that has overflowed.
+    pub host_in_use: u64,
+    /// The device memory that waking all that sleeps would take, at most.
+    pub asleep: u64,
 }
 
 impl Stats {
@@ -61,6 +70,8 @@ impl Stats {
             peak_in_use: self.peak_in_use + other.peak_in_use,
             peak_requested: self.peak_requested + other.peak_requested,
             peak_pending: self.peak_pending + other.peak_pending,
+            host_in_use: self.host_in_use + other.host_in_use,
+            asleep: self.asleep + other.asleep,
             largest_allocation: self.largest_allocation.max(other.largest_allocation),
             largest_free_block: self.largest_free_block.max(other.largest_free_block),
             ..self
@@ -78,6 +89,13 @@ impl fmt::Display for Stats {
         ] {
             writeln!(f, "{name:<12}{} (peak {})", ByteSize(now), ByteSize(peak))?;
         }
+        if self.peak_host > 0 {
+            let [now, peak, used] = [self.host, self.peak_host, self.host_in_use].map(ByteSize);
+            writeln!(f, "host pages  {now} (peak {peak}), {used} in use")?;
+        }
+        if self.asleep > 0 {
+            writeln!(f, "asleep      {}", ByteSize(self.asleep))?;
+        }
         if let Some(limit) = self.limit {
             writeln!(f, "limit       {}", ByteSize(limit))?;
         }
@@ -89,18 +107,48 @@ impl fmt::Display for Stats {
     }
 }
 
-impl Pool {
-    pub fn stats(&self) -> Stats {
-        let of = |shard: &mut Shard| {
-            let shared = shard.arena.lists.lanes.all().filter(|(_, l)| l.private_key().is_none());
-            let largest =
-                shared.filter(|(id, _)| *id != VACANT).map(|(id, _)| shard.arena.lists.largest(id));
-            Stats { largest_free_block: largest.fold(0, u64::max), ..shard.blocks.stats() }
-        };
-        let sum = self.shards.all().map(|shard| shard.with(of)).fold(Stats::default(), Stats::add);
-        let Tally { now, peak, total } = self.mapper.reserved();
-        let most = if self.shards.are_several() { peak } else { u64::MAX };
+impl Shard {
+    /// Without what the driver has given.
+    fn stats(&mut self) -> Stats {
+        let lists = &self.arena.lists;
+        let shared = lists.lanes.all().filter(|(id, l)| *id != VACANT && l.private_key().is_none());
+        let largest =
+            shared.filter(|_| !self.is_asleep()).map(|(id, _)| lists.largest_on_device(id));
         Stats {
+            largest_free_block: largest.fold(0, u64::max),
+            host_in_use: self.arena.host_in_use(),
+            asleep: self.arena.table.pages().absent(),
+            ..self.blocks.stats()
+        }
+    }
+}
+
+impl Pool {
+    pub fn tag_stats(&self, tag: TagId) -> Stats {
+        self.shards.home(tag).with(|shard| {
+            let Tally { now, peak, total } = shard.arena.table.pages().on_device();
+            let (overflow, backup) =
+                (shard.arena.table.pages().on_host(), shard.arena.table.backup.bytes());
+            Stats {
+                reserved: now,
+                peak_reserved: peak,
+                total_reserved: total,
+                host: overflow.now + backup,
+                peak_host: overflow.peak + backup,
+                ..shard.stats()
+            }
+        })
+    }
+
+    pub fn stats(&self) -> Stats {
+        let all = self.shards.all().map(|shard| shard.with(Shard::stats));
+        let (sum, host) = (all.fold(Stats::default(), Stats::add), self.mapper.on_host());
+        let Tally { now, peak, total } = self.mapper.reserved();
+        let is_bounded = self.shards.are_several() && self.tags().nth(1).is_none();
+        let most = if is_bounded { (peak + host.peak).max(sum.in_use) } else { u64::MAX };
+        Stats {
+            host: host.now,
+            peak_host: host.peak,
             reserved: now,
             peak_reserved: peak,
             total_reserved: total,
@@ -116,8 +164,9 @@ impl Pool {
         self.shards.all().map(|shard| shard.with(|shard| figure(shard))).sum()
     }
 
-    pub fn in_use(&self) -> u64 {
-        self.sum(|shard| shard.blocks.stats().in_use)
+    /// On the device.
+    pub(super) fn in_use(&self) -> u64 {
+        self.sum(Shard::in_use_on_device)
     }
 
     /// The pending bytes that wait for a stream or a graph, and not in a quarantine.
@@ -140,7 +189,10 @@ impl Pool {
     }
 
     pub fn reset_peaks(&self) {
-        self.shards.each(|shard| shard.blocks.reset_peaks());
+        self.shards.each(|Shard { arena, blocks, .. }| {
+            blocks.reset_peaks();
+            arena.table.reset_peaks();
+        });
         self.mapper.reset_peak();
     }
 }

@@ -5,11 +5,11 @@ use alloc::vec::Vec;
 use core::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use super::reclaim::Scope;
-use super::{Pool, Request, Shard};
+use super::{Pool, Request, Shard, TagId};
 use crate::base::error::Result;
 use crate::base::sync::Lock;
 use crate::device::DeviceStream;
-use crate::order::lanes::{LaneId, Private};
+use crate::order::lanes::{LaneId, Lanes, Private};
 use crate::order::timeline::{Fence, Timeline};
 
 /// How many lanes each new one looks at. More than one, so that those to close do not pile up.
@@ -91,18 +91,26 @@ impl Pool {
         result
     }
 
-    /// Runs `allocate` with this stream's lane of a private pool, which `keepers` now keep too.
-    pub fn with_private_lane(
+    /// Runs `allocate` with this stream's lane in a tag's home shard, or with its lane of a private pool
+    /// there, which `keepers` now keep too.
+    pub fn with_lane(
         &self,
-        pool: Private<'_>,
+        (tag, pool): (TagId, Option<Private<'_>>),
         timeline: &Arc<Timeline>,
         allocate: impl FnOnce(LaneId) -> Result<u64>,
     ) -> Result<u64> {
-        let shard = self.shards.first();
-        if shard.with(|shard| shard.arena.lists.lanes.find(timeline.id, Some(pool.0))).is_none() {
+        let (shard, key) = (self.shards.home(tag), pool.map(|pool| pool.0));
+        let pin = |lanes: &mut Lanes| match pool {
+            Some(pool) => lanes.pin_private(timeline, pool),
+            None => lanes.pin_transient(timeline),
+        };
+        let known = shard.with(|Shard { arena, .. }| {
+            arena.lists.lanes.find(timeline.id, key).map(|_| pin(&mut arena.lists.lanes))
+        });
+        if known.is_none() {
             self.observe(self.close_lanes(LOOK_BACK))?;
         }
-        let id = shard.with(|shard| shard.arena.lists.lanes.pin_private(timeline, pool));
+        let id = known.unwrap_or_else(|| shard.with(|shard| pin(&mut shard.arena.lists.lanes)));
         let result = allocate(id);
         shard.with(|shard| shard.arena.lists.lanes[id].unpin());
         result

@@ -12,6 +12,7 @@ use crate::base::report::Report;
 use crate::base::shape::Shape;
 use crate::base::sync::Lock;
 use crate::debug::inspect::{Inspector, Options};
+use crate::debug::reporter::Reporter;
 use crate::device::DeviceMemory;
 use crate::handles::shared::{ShapeHook, Shared};
 use crate::host::{HostPools, HostPoolsBuilder};
@@ -35,6 +36,7 @@ pub struct RuntimeBuilder {
     /// A bound on the limit, whatever that is set to.
     cap: Option<u64>,
     options: Options,
+    reporter: Reporter,
     trace: Option<TracePath>,
     reads_environment: bool,
     stream_priority: i32,
@@ -54,6 +56,7 @@ impl RuntimeBuilder {
             fraction: None,
             cap: None,
             options: Options::default(),
+            reporter: Reporter::default(),
             trace: None,
             reads_environment: true,
             stream_priority: 0,
@@ -127,6 +130,16 @@ impl RuntimeBuilder {
     /// [`limit`](Self::limit), the pool never grows. A trim gives it back like any other memory.
     pub fn preallocate(mut self, bytes: u64) -> Self {
         self.choices.preallocate = bytes;
+        self
+    }
+
+    /// Lets up to this many bytes be host pages, behind the same kind of device address, once the device
+    /// or the limit has no more. Work on them is right, but runs at the speed of the bus. The first use
+    /// gives a [report](Report::Overflow). The default, 0, turns it off.
+    ///
+    /// It needs best fit on virtual memory, and a backend with [host pages](crate::backend::HostPages).
+    pub fn overflow(mut self, bytes: u64) -> Self {
+        self.choices.overflow = bytes;
         self
     }
 
@@ -225,7 +238,7 @@ impl RuntimeBuilder {
     /// Where sites are kept, asks `hook` for each, on the allocating thread. For bindings to other
     /// languages. If it returns `None`, the site is the line of Rust.
     pub fn site_hook(mut self, hook: impl Fn() -> Option<String> + Send + Sync + 'static) -> Self {
-        self.options.site_hook = Some(Box::new(hook));
+        self.reporter.site_hook = Some(Box::new(hook));
         self
     }
 
@@ -233,7 +246,7 @@ impl RuntimeBuilder {
     /// whichever call of the runtime comes upon one, and a panic in it is ignored. It may also run while
     /// the process exits, so to end the process it should call `abort` and not `exit`.
     pub fn on_report(mut self, handler: impl Fn(&Report) + Send + Sync + 'static) -> Self {
-        self.options.handler = Some(Box::new(handler));
+        self.reporter.handler = Some(Box::new(handler));
         self
     }
 
@@ -257,7 +270,7 @@ impl RuntimeBuilder {
             )+};
         }
         settings.allocator.into_iter().for_each(|kind| self.choices.switch_to(kind));
-        pass_on!(limit fraction slack page_size virtual_memory preallocate single_stream);
+        pass_on!(limit fraction overflow slack page_size virtual_memory preallocate single_stream);
         pass_on!(guard quarantine poison leaks sites);
         #[cfg(feature = "std")]
         settings.wait.into_iter().for_each(|timeout| self.choices.patience = timeout);
@@ -298,6 +311,7 @@ impl RuntimeBuilder {
         let shared = Arc::new(Shared {
             is_plain: inspector.is_none() && pool.config.source.splits(),
             inspector,
+            reporter: self.reporter,
             staging: host_pools.pinned(pool.config.info.numa_node),
             host_pools,
             pool,

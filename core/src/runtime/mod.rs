@@ -3,6 +3,7 @@
 pub(crate) mod builder;
 mod methods;
 pub(crate) mod registry;
+mod residency;
 pub(crate) mod settings;
 
 use alloc::sync::Arc;
@@ -24,7 +25,7 @@ use crate::host::HostPools;
 use crate::order::external::ExternalStream;
 use crate::order::lanes::LaneId;
 use crate::order::timeline::{Fence, Timeline};
-use crate::pool::{Stats, Users};
+use crate::pool::{Stats, TagId, Users};
 use crate::runtime::builder::RuntimeBuilder;
 use crate::transfer::xfeed::{Infeed, Outfeed};
 use crate::vm::regions::{Region, RegionVisitor, Visitor};
@@ -180,7 +181,7 @@ impl Runtime {
     }
 
     fn handle(&self, (lane, timeline): (LaneId, Arc<Timeline>)) -> Stream {
-        Stream { shared: self.shared.clone(), timeline: timeline.handle(), lane }
+        Stream { shared: self.shared.clone(), timeline: timeline.handle(), lane, tag: TagId::NONE }
     }
 
     /// Frees a raw allocation behind the work queued so far on its own stream, and on those that
@@ -227,6 +228,7 @@ impl Runtime {
 
     /// Waits for the work behind earlier frees, gives every wholly free page or region back to the
     /// device, and returns their bytes. Slack is then measured from the memory that is still live.
+    /// Free host pages go too, and are not counted.
     pub fn trim(&self) -> Result<u64> {
         let flushed = self.shared.inspection().map_or(Ok(false), |inspection| inspection.flush());
         self.shared.pool.observe(flushed.and_then(|_| self.shared.pool.trim()))

@@ -42,6 +42,7 @@ settings! {
     allocator: AllocatorKind = str::parse,
     limit: u64 = size,
     fraction: f64 = fraction,
+    overflow: u64 = size,
     slack: Slack = |text| unspaced(text).parse(),
     page_size: u64 = size,
     virtual_memory: bool = switch,

@@ -6,7 +6,8 @@
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use super::Backing::{Handle, Region};
+use super::Backing::{Absent, Handle, Region};
+use super::Residency::{self, Device, Host};
 use super::regions::{Place, Regions};
 use super::{Page, StreamOrderedPool};
 use crate::base::addr::{QUANTUM, Span, round_down, round_up};
@@ -15,8 +16,13 @@ use crate::base::log::debug;
 use crate::base::mutex::Mutex;
 use crate::base::sync::Lock;
 use crate::base::tally::Tally;
-use crate::device::{DeviceInfo, DeviceMemory, DeviceResult, DeviceStream, VirtualMemory};
+use crate::device::{
+    DeviceInfo, DeviceMemory, DeviceResult, DeviceStream, HostPages, VirtualMemory,
+};
 use crate::heap::ChunkId;
+
+/// Host pages leave this many granules of the host's memory to the rest of the program.
+const HOST_MARGIN: u64 = 128;
 
 /// One call that gives something back. Whoever queues it vouches that no work uses the memory, and
 /// that the releases that it depends on are ahead of it.
@@ -30,8 +36,11 @@ pub(crate) enum Release {
 }
 
 impl Release {
-    pub fn bytes(self) -> u64 {
-        if let Self::Page(page) = self { page.home.len() } else { 0 }
+    pub fn device_bytes(self) -> u64 {
+        match self {
+            Self::Page(page) if page.residency() == Some(Device) => page.home.len(),
+            _ => 0,
+        }
     }
 }
 
@@ -58,11 +67,12 @@ pub(crate) struct Mapper {
     /// Where there is one, regions are its allocations.
     driver_pool: Option<StreamOrderedPool>,
     reserved: Lock<Tally>,
+    host: Lock<Tally>,
     turn: Mutex<()>,
 }
 
-/// Never kept over a wait for a stream or a spill hook.
-pub(crate) struct Turn<'a>(&'a Mapper);
+/// Never kept over a wait for a stream of the user's, or over a spill hook.
+pub(crate) struct Turn<'a>(pub(super) &'a Mapper);
 
 impl Mapper {
     pub fn new(
@@ -72,7 +82,7 @@ impl Mapper {
     ) -> Self {
         let regions = Regions::new(Place::Device(info.ordinal), info.numa_node, true, Vec::new());
         let (granule, reserved, turn) = (info.granularity, Lock::default(), Mutex::new(()));
-        Self { device, granule, regions, driver_pool, reserved, turn }
+        Self { device, granule, regions, driver_pool, reserved, host: Lock::default(), turn }
     }
 
     pub fn with_turn<T>(&self, act: impl FnOnce(&Turn<'_>) -> T) -> T {
@@ -93,7 +103,13 @@ impl Mapper {
         self.figures().with(|reserved| *reserved)
     }
 
+    /// The bytes in host pages.
+    pub fn on_host(&self) -> Tally {
+        self.host.with(|host| *host)
+    }
+
     pub fn reset_peak(&self) {
+        self.host.with(Tally::reset_peak);
         self.figures().with(Tally::reset_peak);
         self.regions.reset_peak();
     }
@@ -102,8 +118,20 @@ impl Mapper {
         self.driver_pool().map_or(&self.reserved, |pool| &pool.reserved)
     }
 
-    fn count(&self, gained: u64, lost: u64) {
-        self.reserved.with(|reserved| reserved.set(reserved.now + gained - lost));
+    fn count(&self, residency: Residency, gained: u64, lost: u64) {
+        let tally = if residency == Host { &self.host } else { &self.reserved };
+        tally.with(|tally| tally.set(tally.now + gained - lost));
+    }
+
+    pub fn host_pages(&self) -> DeviceResult<&dyn HostPages> {
+        let why = "the backend no longer offers host pages";
+        self.vm()?.host_pages().ok_or_else(|| DeviceError::new(DeviceErrorKind::Failed, why))
+    }
+
+    /// Whether the host can spare that much more. Asking for too much would get some process killed.
+    pub fn host_can_spare(&self, bytes: u64) -> bool {
+        let is_enough = |left| bytes.saturating_add(HOST_MARGIN * self.granule) <= left;
+        self.host_pages().is_ok_and(|host| host.host_memory_left().is_none_or(is_enough))
     }
 
     fn vm(&self) -> DeviceResult<&dyn VirtualMemory> {
@@ -129,7 +157,11 @@ impl Mapper {
             match release {
                 Release::Mapping(span) => self.vm()?.unmap(span.start, span.len()),
                 Release::Page(Page { home, backing }) => match (backing, self.driver_pool()) {
-                    (Handle(handle), _) => self.vm()?.release_page(handle, home.len()),
+                    (Handle(Device, handle), _) => self.vm()?.release_page(handle, home.len()),
+                    (Handle(Host, handle), _) => {
+                        self.host_pages()?.release_host_page(handle, home.len())
+                    }
+                    (Absent(_), _) => Ok(()),
                     (Region(size), None) => self.device.release(home.start, size),
                     (Region(size), Some(pool)) => pool
                         .free(home.start, size, stream)
@@ -139,14 +171,20 @@ impl Mapper {
                 Release::Addresses(_) => Ok(()),
             }?;
         }
-        if release.bytes() > 0 {
-            self.count(0, release.bytes());
+        if let Release::Page(page) = release
+            && let Some(residency) = page.residency()
+        {
+            self.count(residency, 0, page.home.len());
         }
         Ok(())
     }
 }
 
 impl Turn<'_> {
+    pub fn granule(&self) -> u64 {
+        self.0.granule
+    }
+
     /// Reserves `wanted` addresses, or as many as there are down to `least`.
     pub fn reserve(&self, least: u64, wanted: u64) -> Result<Span, Refusal> {
         let mut size = wanted.max(least);
@@ -175,7 +213,7 @@ impl Turn<'_> {
         let addr = addr.map_err(|error| Refusal { refused: size, ..error.into() })?;
         let region = Page { home: Span::at(addr, round_up(size, QUANTUM)), backing: Region(size) };
         debug!("new region of {} bytes", size);
-        self.0.count(region.home.len(), 0);
+        self.0.count(Device, region.home.len(), 0);
         if !addr.is_multiple_of(align) {
             let why = "the device's regions lack the alignment that was asked of all blocks";
             let error = DeviceError::new(DeviceErrorKind::Failed, why);
@@ -190,20 +228,48 @@ impl Turn<'_> {
     /// # Safety
     ///
     /// The addresses are reserved and not mapped.
-    pub unsafe fn map_new(&self, span: Span, page_size: u64) -> Result<Vec<Page>, Refusal> {
+    pub unsafe fn map_new(
+        &self,
+        span: Span,
+        page_size: u64,
+        residency: Residency,
+    ) -> Result<Vec<Page>, Refusal> {
+        // SAFETY: the caller's contract.
+        unsafe { self.map_pages(span, page_size, residency, |home| self.0.regions.gain(home)) }
+    }
+
+    /// The same for host pages that will hold no block, and so are news to nobody.
+    ///
+    /// # Safety
+    ///
+    /// Likewise.
+    pub(super) unsafe fn map_backup(
+        &self,
+        span: Span,
+        page_size: u64,
+    ) -> Result<Vec<Page>, Refusal> {
+        // SAFETY: the caller's contract.
+        unsafe { self.map_pages(span, page_size, Host, drop) }
+    }
+
+    unsafe fn map_pages(
+        &self,
+        span: Span,
+        page_size: u64,
+        residency: Residency,
+        announce: impl Fn(Span),
+    ) -> Result<Vec<Page>, Refusal> {
         // Equal pages, rather than full ones and a sliver that would cost as much to move.
         let count = span.len().div_ceil(page_size);
         let step = round_up(span.len().div_ceil(count), self.0.granule);
         let (mut pages, mut undo, mut granted) = (Vec::new(), Vec::new(), 0);
         while granted < span.len() {
             let home = Span::at(span.start + granted, step.min(span.len() - granted));
-            let mapped = self.0.vm().and_then(|vm| vm.create_page(home.len())).and_then(|handle| {
-                self.0.count(home.len(), 0);
-                let page = Page { home, backing: Handle(handle) };
+            let mapped = self.create(home, residency, span.len() - granted).and_then(|page| {
                 undo.push(Release::Page(page));
                 pages.push(page);
                 // SAFETY: the page is new, and the caller vouches for the addresses.
-                unsafe { self.map(home, handle, &mut undo) }.map(|()| self.0.regions.gain(home))
+                unsafe { self.map(home, page, &mut undo) }.map(|()| announce(home))
             });
             if let Err(error) = mapped {
                 undo.reverse();
@@ -213,6 +279,25 @@ impl Turn<'_> {
         }
         debug!("new pages of {} bytes in all", granted);
         Ok(pages)
+    }
+
+    /// Makes a page for `home`, as a part of the `wanted` bytes that the caller is still to take.
+    pub(super) fn create(
+        &self,
+        home: Span,
+        residency: Residency,
+        wanted: u64,
+    ) -> DeviceResult<Page> {
+        let why = "the host has too little memory left for host pages";
+        let handle = match residency {
+            Device => self.0.vm()?.create_page(home.len()),
+            Host if self.0.host_can_spare(wanted) => {
+                self.0.host_pages()?.create_host_page(home.len())
+            }
+            Host => Err(DeviceError::new(DeviceErrorKind::OutOfMemory, why)),
+        }?;
+        self.0.count(residency, home.len(), 0);
+        Ok(Page { home, backing: Handle(residency, handle) })
     }
 
     /// Maps `pages` side by side in a new range.
@@ -225,16 +310,15 @@ impl Turn<'_> {
         let range = self.reserve(size, size)?;
         let (mut at, mut undo) = (range.start, alloc::vec![Release::Range(range)]);
         debug!("moving {} pages", pages.len());
-        for &Page { home, backing } in pages {
-            let Handle(handle) = backing else { continue };
-            let alias = Span::at(at, home.len());
+        for &page in pages {
+            let alias = Span::at(at, page.home.len());
             // SAFETY: the range is fresh and as long as the pages together.
-            if let Err(error) = unsafe { self.map(alias, handle, &mut undo) } {
+            if let Err(error) = unsafe { self.map(alias, page, &mut undo) } {
                 undo.reverse();
                 return Err(Refusal { undo, ..error.into() });
             }
             self.0.regions.gain_alias(alias);
-            at += home.len();
+            at = alias.end;
         }
         Ok(range)
     }
@@ -245,8 +329,8 @@ impl Turn<'_> {
     ///
     /// The page was live at some time during this turn.
     pub unsafe fn export(&self, page: Page) -> DeviceResult<i32> {
-        let why = "plain regions cannot be exported as pages";
-        let Handle(handle) = page.backing else {
+        let why = "a plain region, a host page or a sleeping page cannot be exported";
+        let Handle(Device, handle) = page.backing else {
             return Err(DeviceError::new(DeviceErrorKind::Failed, why));
         };
         // SAFETY: pages are released only by the holder of the turn.
@@ -256,7 +340,15 @@ impl Turn<'_> {
     /// # Safety
     ///
     /// As for [`VirtualMemory::map`].
-    unsafe fn map(&self, span: Span, handle: u64, undo: &mut Vec<Release>) -> DeviceResult<()> {
+    pub(super) unsafe fn map(
+        &self,
+        span: Span,
+        page: Page,
+        undo: &mut Vec<Release>,
+    ) -> DeviceResult<()> {
+        let Handle(_, handle) = page.backing else {
+            return Err(DeviceError::new(DeviceErrorKind::Failed, "only a page can be mapped"));
+        };
         // SAFETY: the caller's contract.
         unsafe { self.0.vm()?.map(span.start, span.len(), handle)? };
         undo.push(Release::Mapping(span));

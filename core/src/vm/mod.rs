@@ -7,18 +7,22 @@
 //! |---|---|
 //! | `table` | The page table: pages, views, and the queue of what goes back to the driver |
 //! | `pages`, `views` | Its two indexes |
-//! | `mapper`, `driver_pool` | The driver calls, and the count of what the driver has given |
+//! | `backup` | Where a sleeping tag's contents are |
+//! | `mapper`, `remap`, `driver_pool` | The driver calls, and the count of what the driver has given |
 //! | `regions` | The visitors that hear of every mapping |
 
+mod backup;
 mod driver_pool;
 mod mapper;
 mod pages;
 pub(crate) mod regions;
+mod remap;
 mod table;
 mod views;
 
+use backup::Backup;
 pub(crate) use driver_pool::StreamOrderedPool;
 pub(crate) use mapper::{Mapper, Refusal, Release, Turn};
-pub(crate) use pages::{Backing, Page, Pages};
-pub(crate) use table::{PageTable, Tier};
+pub(crate) use pages::{Backing, Page, Pages, Residency};
+pub(crate) use table::{Aliased, PageTable, Tier};
 pub(crate) use views::Hole;

@@ -3,6 +3,7 @@
 use alloc::collections::BTreeMap;
 
 use crate::base::addr::Span;
+use crate::base::tally::Tally;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Page {
@@ -12,34 +13,92 @@ pub(crate) struct Page {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Backing {
-    Handle(u64),
+    Handle(Residency, u64),
+    /// The page sleeps. Its contents are at this address, if they were kept.
+    Absent(Option<u64>),
     /// A plain region, or an allocation from the driver's pool. Only this many bytes may be used.
     Region(u64),
+}
+
+/// Which memory a page is in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Residency {
+    Device,
+    Host,
+}
+
+impl Page {
+    /// `None` while it sleeps.
+    pub fn residency(self) -> Option<Residency> {
+        match self.backing {
+            Backing::Handle(residency, _) => Some(residency),
+            Backing::Absent(_) => None,
+            Backing::Region(_) => Some(Residency::Device),
+        }
+    }
+
+    /// Whether there is anything to unmap at its addresses.
+    pub(super) fn is_mapped(self) -> bool {
+        matches!(self.backing, Backing::Handle(..))
+    }
 }
 
 #[derive(Default)]
 pub(crate) struct Pages {
     by_start: BTreeMap<u64, Page>,
-    bytes: u64,
+    device: Tally,
+    host: Tally,
+    absent: Tally,
 }
 
 impl Pages {
+    fn tally_of(&mut self, page: Page) -> &mut Tally {
+        match page.residency() {
+            Some(Residency::Device) => &mut self.device,
+            Some(Residency::Host) => &mut self.host,
+            None => &mut self.absent,
+        }
+    }
+
+    /// Replaces any page that has its home.
     pub(super) fn insert(&mut self, page: Page) {
-        self.bytes += page.home.len();
+        self.remove(page.home.start);
+        self.tally_of(page).add(page.home.len());
         self.by_start.insert(page.home.start, page);
     }
 
     pub(super) fn remove(&mut self, start: u64) -> Option<Page> {
-        self.by_start.remove(&start).inspect(|page| self.bytes -= page.home.len())
+        self.by_start.remove(&start).inspect(|&page| self.tally_of(page).now -= page.home.len())
     }
 
+    pub(super) fn reset_peaks(&mut self) {
+        [&mut self.device, &mut self.host].into_iter().for_each(Tally::reset_peak);
+    }
+
+    /// Of all pages, wherever they are.
     pub fn bytes(&self) -> u64 {
-        self.bytes
+        self.device.now + self.host.now + self.absent.now
+    }
+
+    pub fn on_device(&self) -> Tally {
+        self.device
+    }
+
+    pub fn on_host(&self) -> Tally {
+        self.host
+    }
+
+    pub fn absent(&self) -> u64 {
+        self.absent.now
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = Page> {
+        self.by_start.values().copied()
     }
 
     /// The size of the largest page, or 0. Takes time linear in the pages.
     pub fn largest(&self) -> u64 {
-        self.by_start.values().map(|page| page.home.len()).fold(0, u64::max)
+        self.all().map(|page| page.home.len()).fold(0, u64::max)
     }
 
     /// The pages that start in `span`.

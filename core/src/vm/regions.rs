@@ -118,7 +118,9 @@ impl Regions {
 
     fn add(&self, mapping: Mapping) {
         self.announce(RegionVisitor::gained, |state| {
-            state.by_start.insert(mapping.span.start, mapping);
+            if state.by_start.insert(mapping.span.start, mapping).is_some() {
+                return Vec::new();
+            }
             state.homes.add((!mapping.is_alias).into());
             state.tell_all(mapping)
         });

@@ -9,15 +9,37 @@ use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
 use super::views::Views;
-use super::{Backing, Page, Pages, Release};
+use super::{Backing, Backup, Page, Pages, Release, Residency};
 use crate::base::addr::Span;
 
-/// Small blocks have addresses and pages of their own, so that they pin no large page.
+/// Small blocks have addresses and pages of their own, so that they pin no large page. Host pages have
+/// theirs, so that no request takes one unless it has to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Tier {
     #[default]
     Large,
     Small,
+    Host,
+}
+
+impl Tier {
+    /// Where its new pages are made.
+    pub fn residency(self) -> Residency {
+        if self == Self::Host { Residency::Host } else { Residency::Device }
+    }
+}
+
+/// A page, and its places in views.
+pub(crate) struct Aliased {
+    pub page: Page,
+    pub aliases: Vec<Span>,
+}
+
+impl Aliased {
+    /// All its addresses.
+    pub fn places(&self) -> impl Iterator<Item = Span> {
+        self.aliases.iter().copied().chain([self.page.home])
+    }
 }
 
 #[derive(Default)]
@@ -26,6 +48,7 @@ pub(crate) struct PageTable {
     /// The address ranges that hold the homes. Usually one for each tier.
     ranges: Vec<(Span, Tier)>,
     pub views: Views,
+    pub backup: Backup,
     queue: VecDeque<Release>,
 }
 
@@ -34,9 +57,25 @@ impl PageTable {
         &self.pages
     }
 
-    /// With those that wait to be released.
-    pub fn bytes(&self) -> u64 {
-        self.pages.bytes() + self.queue.iter().map(|release| release.bytes()).sum::<u64>()
+    /// Of the device's memory, with the pages that wait to be released.
+    pub fn device_bytes(&self) -> u64 {
+        let queued = self.queue.iter().map(|release| release.device_bytes());
+        self.pages.on_device().now + queued.sum::<u64>()
+    }
+
+    pub fn reset_peaks(&mut self) {
+        self.pages.reset_peaks();
+    }
+
+    /// Looks up where views have these pages, which are in rising order.
+    pub fn with_aliases(&self, pages: impl Iterator<Item = Page>) -> Vec<Aliased> {
+        let mut all: Vec<_> = pages.map(|page| Aliased { page, aliases: Vec::new() }).collect();
+        for (home, alias) in self.views.mappings(&self.pages) {
+            if let Ok(index) = all.binary_search_by_key(&home, |one| one.page.home.start) {
+                all[index].aliases.push(alias);
+            }
+        }
+        all
     }
 
     pub fn add_range(&mut self, range: Span, tier: Tier) {
@@ -48,6 +87,7 @@ impl PageTable {
         self.ranges.iter().find(|(range, _)| range.contains(addr)).map_or(Tier::Large, |r| r.1)
     }
 
+    /// Or puts other memory behind a page that there is.
     pub fn add_page(&mut self, page: Page) {
         self.pages.insert(page);
     }
@@ -65,11 +105,20 @@ impl PageTable {
         self.views.forget(span, &self.pages, &mut self.queue);
         for page in self.pages.within(span).collect::<Vec<_>>() {
             self.pages.remove(page.home.start);
-            if let Backing::Handle(_) = page.backing {
-                self.queue.push_back(Release::Mapping(page.home));
-            }
-            self.queue.push_back(Release::Page(page));
+            self.queue.extend(page.is_mapped().then_some(Release::Mapping(page.home)));
+            self.queue.extend(page.residency().map(|_| Release::Page(page)));
         }
+    }
+
+    /// Releases a page's memory, and keeps its addresses and its place in every view.
+    pub fn make_absent(&mut self, mapped: &Aliased, saved_at: Option<u64>) {
+        self.queue
+            .extend(mapped.places().map(Release::Mapping).chain([Release::Page(mapped.page)]));
+        self.pages.insert(Page { backing: Backing::Absent(saved_at), ..mapped.page });
+    }
+
+    pub fn release_backup(&mut self) {
+        self.queue.extend(core::mem::take(&mut self.backup).releases());
     }
 
     /// Releases the views that were retired first if their fences are done, and returns whether they are.
@@ -86,6 +135,7 @@ impl PageTable {
     pub fn release_all(&mut self) -> VecDeque<Release> {
         self.views.release_all(&self.pages, &mut self.queue);
         self.release_pages(Span { start: 0, end: u64::MAX });
+        self.release_backup();
         self.queue.extend(self.ranges.drain(..).map(|(range, _)| Release::Range(range)));
         core::mem::take(&mut self.queue)
     }

@@ -45,9 +45,13 @@ impl Alias {
         Self { at: self.at + (home.start - self.home.start), home }
     }
 
+    fn place_of(self, page: Page) -> Span {
+        Span::at(self.narrowed(page.home).at, page.home.len())
+    }
+
     fn unmap(self, pages: &Pages) -> impl Iterator<Item = Release> {
-        let mappings = pages.within(self.home).map(move |page| self.narrowed(page.home));
-        mappings.map(|one| Release::Mapping(Span::at(one.at, one.home.len())))
+        let mapped = pages.within(self.home).filter(|page| page.is_mapped());
+        mapped.map(move |page| Release::Mapping(self.place_of(page)))
     }
 }
 
@@ -138,11 +142,16 @@ impl Views {
         self.cached.push(View { range, aliases, mappings, blocks: 1, last_used });
     }
 
-    /// Finds a view in which parts of `holes`, which are sorted, are `size` bytes in a row. Counts a
-    /// block in it, lists the parts in `pieces`, and returns the address.
-    pub fn reuse(&mut self, holes: &[Hole], size: u64, pieces: &mut Vec<Hole>) -> Option<u64> {
+    /// Finds a view in which parts of `holes`, which are sorted, are `size` bytes in a row, and are
+    /// accepted. Counts a block in it, lists the parts in `pieces`, and returns the address.
+    pub fn reuse(
+        &mut self,
+        (holes, pieces): (&[Hole], &mut Vec<Hole>),
+        size: u64,
+        accept: impl Fn(&[Hole]) -> bool,
+    ) -> Option<u64> {
         self.cached.iter_mut().find_map(|view| {
-            let addr = view.find(holes, size, pieces)?;
+            let addr = view.find(holes, size, pieces).filter(|_| accept(pieces))?;
             self.uses += 1;
             (view.blocks, view.last_used) = (view.blocks + 1, self.uses);
             Some(addr)
@@ -216,6 +225,14 @@ impl Views {
 
     fn in_use(&self) -> impl Iterator<Item = &View> {
         self.cached.iter().chain(self.evicted.values())
+    }
+
+    /// Where each view has each page, with the start of that page's home.
+    pub(super) fn mappings(&self, pages: &Pages) -> impl Iterator<Item = (u64, Span)> {
+        let retired = self.retired.iter().flat_map(|(_, views)| views);
+        self.in_use().chain(retired).flat_map(|view| &view.aliases).flat_map(|alias| {
+            pages.within(alias.home).map(|page| (page.home.start, alias.place_of(page)))
+        })
     }
 
     /// The home address of the byte at `addr`. Takes time linear in the views.

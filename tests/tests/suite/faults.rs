@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use tightfit::{
-    AllocatorKind, Array, DeviceErrorKind, Error, HostPools, Infeed, Outfeed, Report, Result,
-    Runtime, RuntimeBuilder, Slack, Stream, kib, mib, mock,
+    AllocatorKind, Array, Contents, DeviceErrorKind, Error, HostPools, Infeed, Outfeed, Report,
+    Result, Runtime, RuntimeBuilder, Slack, Stream, kib, mib, mock,
 };
 
 use crate::rig::{Reports, Rig, eventually, free, queue, start};
 
 const PAGE: usize = 4096;
 
+type Mode = fn(RuntimeBuilder) -> RuntimeBuilder;
 type Tour = fn(&Runtime) -> Result<()>;
 
 /// Grows, moves pages, crosses streams, borrows and trims.
@@ -105,10 +106,42 @@ fn graphs(runtime: &Runtime) -> Result<()> {
     Ok(())
 }
 
+/// Overflows, swaps, sleeps and wakes. Each change must be all or nothing.
+fn residency(runtime: &Runtime) -> Result<()> {
+    let (stream, tag) = (runtime.stream()?, runtime.tag("t")?);
+    let data = Vec::from_iter((0..30 * PAGE - 512).map(|i| (i / 509) as u8));
+    tag.set_cold(false);
+    let (cold, hot) = (stream.tagged(&tag)?.upload(&data)?, stream.upload(&data)?);
+    let mut first_error = Ok(());
+    let mut change = |call: &dyn Fn() -> Result<()>, is_asleep| {
+        let was_asleep = tag.is_asleep();
+        if let Err(error) = call() {
+            (!error.is_device_lost()).then_some(()).ok_or(error.clone())?;
+            assert_eq!((tag.is_asleep(), runtime.audit()), (was_asleep, Ok(())));
+            first_error = Err(error);
+            call()?;
+        }
+        assert_eq!(tag.is_asleep(), is_asleep);
+        Ok::<_, Error>(())
+    };
+    tag.set_cold(true);
+    // SAFETY: no other thread has the runtime, and all work goes by way of buffers.
+    unsafe {
+        change(&|| runtime.rebalance().map(drop), false)?;
+        change(&|| runtime.sleep(Contents::Keep), true)?;
+        change(&|| runtime.wake(), false)?;
+        assert!(stream.download(&cold)? == data && stream.download(&hot)? == data);
+        change(&|| tag.sleep(Contents::Discard), true)?;
+        change(&|| tag.wake(), false)?;
+    }
+    assert!(stream.download(&cold)?.iter().all(|&byte| byte == 0));
+    first_error
+}
+
 /// Runs `case` once for each backend call of each tour and its teardown, in each mode, with that call
 /// set to fail.
 fn at_every_call(kind: DeviceErrorKind, case: impl Fn(&mock::Device, Runtime, Tour)) {
-    let modes: [fn(RuntimeBuilder) -> RuntimeBuilder; 6] = [
+    let modes: [Mode; 6] = [
         |builder| builder.slack(Slack::Bytes(0)),
         |builder| builder.guard(true).quarantine(kib(64)),
         |builder| builder.virtual_memory(false),
@@ -116,8 +149,14 @@ fn at_every_call(kind: DeviceErrorKind, case: impl Fn(&mock::Device, Runtime, To
         |builder| builder.allocator(AllocatorKind::CudaMalloc),
         |builder| builder.allocator(AllocatorKind::CudaMallocAsync).poison(true),
     ];
-    for (t, tour) in [pressure, shards, transfers, queues, graphs].into_iter().enumerate() {
-        for (m, mode) in modes.into_iter().enumerate() {
+    let overflowing: [Mode; 2] = [
+        |builder| builder.overflow(32 * PAGE as u64).page_size(4 * PAGE as u64),
+        |builder| builder.overflow(32 * PAGE as u64).page_size(4 * PAGE as u64).guard(true),
+    ];
+    let tours = [pressure, shards, transfers, queues, graphs].map(|tour| (tour, &modes[..]));
+    let tours = tours.into_iter().chain([(residency as Tour, &overflowing[..])]);
+    for (t, (tour, modes)) in tours.enumerate() {
+        for (m, mode) in modes.iter().enumerate() {
             let struck = (0..).take_while(|&call| {
                 println!("tour {t}, mode {m}, call {call}");
                 let (gpu, reports) =
@@ -130,7 +169,8 @@ fn at_every_call(kind: DeviceErrorKind, case: impl Fn(&mock::Device, Runtime, To
                 case(&gpu, runtime, tour);
                 assert_eq!(gpu.check(), Ok(()));
                 let is_fair = |report: &Report| {
-                    kind == DeviceErrorKind::Lost && matches!(report, Report::Incomplete(_))
+                    matches!(report, Report::Overflow(_))
+                        || kind == DeviceErrorKind::Lost && matches!(report, Report::Incomplete(_))
                 };
                 assert!(reports.take().iter().all(is_fair));
                 gpu.cancel_faults() == 0
@@ -156,7 +196,8 @@ fn after_a_failed_call_nothing_leaks_and_the_runtime_works() {
             drop(runtime);
             eventually(|| {
                 let usage = gpu.check().map(|()| gpu.usage()).unwrap();
-                (usage.bytes, usage.address_bytes, usage.pinned_bytes) == (0, 0, 0)
+                [usage.bytes, usage.address_bytes, usage.pinned_bytes, usage.host_page_bytes]
+                    == [0; 4]
             });
         });
     }

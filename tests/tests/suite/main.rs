@@ -16,6 +16,7 @@ mod kinds;
 mod mock_device;
 mod models;
 mod move_budget;
+mod overflow;
 mod policy;
 mod pressure;
 mod process;
@@ -25,6 +26,7 @@ mod rig;
 mod scenarios;
 mod shards;
 mod slack;
+mod sleep;
 mod small_blocks;
 mod soak;
 mod steady_state;
@@ -34,7 +36,7 @@ mod visitors;
 use tightfit::{cuda, mock};
 use tightfit_conformance::suite;
 
-suite!(conformance_mock, [memory, streams, virtual_memory], mock::Device::new());
+suite!(conformance_mock, [memory, streams, virtual_memory, host_pages], mock::Device::new());
 suite!(
     conformance_minimal_mock,
     [memory],
@@ -49,6 +51,6 @@ suite!(
 suite!(
     #[ignore = "needs a CUDA GPU"]
     conformance_cuda,
-    [memory, streams, virtual_memory],
+    [memory, streams, virtual_memory, host_pages],
     cuda::Device::new(0).unwrap()
 );

@@ -3,6 +3,7 @@
 
 use alloc::format;
 use alloc::string::String;
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
 
@@ -43,6 +44,8 @@ pub struct Explanation {
     live: Groups<Key>,
     /// The blocks that the growth consists of.
     kept: Option<Groups<Key>>,
+    /// The figures of each tag that holds anything.
+    tags: Vec<(Arc<str>, Stats)>,
 }
 
 fn group<'a>(sorted: impl Iterator<Item = &'a Allocation>) -> Groups<Key> {
@@ -72,7 +75,10 @@ impl Explanation {
             Evidence { shortage, growth, live: live.bytes, pending, ..Evidence::default() };
         let advice =
             failure.filter(|_| evidence.verdict() == Verdict::Fragmented).map(OutOfMemory::advice);
-        Self { evidence, advice, stats, live, kept }
+        let tags =
+            pool.tags().filter_map(|(id, tag)| Some((tag.name.clone()?, pool.tag_stats(id))));
+        let tags = tags.filter(|(_, stats)| stats.in_use + stats.reserved > 0).collect();
+        Self { evidence, advice, stats, live, kept, tags }
     }
 
     /// What is wrong, if anything.
@@ -106,6 +112,12 @@ impl fmt::Display for Explanation {
         let advice = self.advice.clone().unwrap_or_else(|| self.evidence.advice());
         let (headline, figures) = (self.evidence.headline(), self.evidence.figures());
         write!(f, "{headline}.\n{figures} {advice}.\n\n{}", self.stats)?;
+        for (index, (name, stats)) in self.tags.iter().enumerate() {
+            let lead = if index == 0 { "\n\nBy tag:" } else { "" };
+            let (in_use, reserved) = (ByteSize(stats.in_use), ByteSize(stats.reserved));
+            let state = if stats.asleep > 0 { ", asleep" } else { "" };
+            write!(f, "{lead}\n  {name}: {in_use} in use, {reserved} reserved{state}")?;
+        }
         let kept = self.kept.iter().map(|kept| (Growth::TITLE, kept));
         for (title, groups) in [("Live now", &self.live)].into_iter().chain(kept) {
             if groups.blocks > 0 {

@@ -12,7 +12,7 @@ use crate::base::error::{Error, Result};
 use crate::base::report::{Damage, Report};
 use crate::debug::guard::{MASK, Mask};
 use crate::order::timeline::Fence;
-use crate::pool::{Record, Users};
+use crate::pool::{Record, TagId, Users};
 
 fn verdict(found: Vec<Damage>) -> Result<()> {
     if found.is_empty() { Ok(()) } else { Err(Error::Damaged(found)) }
@@ -28,7 +28,8 @@ impl Inspection<'_> {
         let (mut found, mut bytes) = (Vec::new(), [0; MASK]);
         let mut read = || {
             self.pool.all_fences().iter().try_for_each(Fence::synchronize)?;
-            for Record { facts, .. } in blocks.iter().filter(|block| block.is_masked()) {
+            for block @ Record { facts, .. } in blocks {
+                let Some(_pass) = self.pass_to_masks(block) else { continue };
                 for mask in Mask::guards(facts) {
                     // SAFETY: the record's note keeps the block from the pool, and the work that wrote the
                     // guards is done.
@@ -52,12 +53,23 @@ impl Inspection<'_> {
         if addr == 0 {
             return Ok(());
         }
-        verdict(self.examine(&[self.pool.record(addr).ok_or(Error::UnknownAddress(addr))?])?)
+        let block = self.pool.record(addr).ok_or(Error::UnknownAddress(addr))?;
+        self.pool.tag(block.tag).check_awake().and_then(|()| verdict(self.examine(&[block])?))
     }
 
     pub fn check_all(self) -> Result<()> {
         self.pool.observe(self.flush())?;
         verdict(self.examine(&self.live_blocks())?)
+    }
+
+    /// Reports on the blocks that a sleep is about to take out of reach.
+    pub fn before_sleep(self, only: Option<TagId>) -> Result<()> {
+        self.pool.observe(self.flush())?;
+        let mut blocks = if self.options.guard { self.live_blocks() } else { Vec::new() };
+        blocks.retain(|block| only.is_none_or(|tag| tag == block.tag));
+        let found = self.examine(&blocks)?;
+        found.into_iter().for_each(|damage| self.report(&Report::Damage(damage)));
+        Ok(())
     }
 
     pub fn free_checked(self, addr: u64, owner: Owner, users: Users) -> Result<()> {

@@ -16,19 +16,18 @@ mod retire;
 pub(crate) mod trace;
 
 use alloc::boxed::Box;
-use alloc::string::String;
 
 use crate::arena::Owner;
 use crate::base::error::{Error, Result};
-use crate::base::log::print_error;
-use crate::base::report::{Allocation, Caller, Report, Site};
-use crate::base::sync::{self, Lock};
-use crate::debug::guard::{MASK, Mask};
-use crate::host::HostPool;
-use crate::order::timeline::Timeline;
-use crate::pool::{Note, Pool, Request, Users};
 
-type Handler = Box<dyn Fn(&Report) + Send + Sync>;
+use crate::base::report::{Allocation, Caller, Report};
+use crate::base::sync::Lock;
+use crate::debug::guard::{MASK, Mask};
+use crate::debug::reporter::Reporter;
+use crate::host::HostPool;
+use crate::order::gate::Pass;
+use crate::order::timeline::Timeline;
+use crate::pool::{Note, Pool, Record, Request, TagId, Users};
 
 #[derive(Default)]
 pub(crate) struct Options {
@@ -38,8 +37,7 @@ pub(crate) struct Options {
     pub quarantine: u64,
     pub leaks: bool,
     pub sites: bool,
-    pub site_hook: Option<Box<dyn Fn() -> Option<String> + Send + Sync>>,
-    pub handler: Option<Handler>,
+
     #[cfg(feature = "std")]
     pub trace: Option<trace::Trace>,
 }
@@ -72,8 +70,13 @@ impl Inspector {
     }
 
     #[inline(always)]
-    pub fn over<'a>(&'a self, pool: &'a Pool, staging: &'a HostPool) -> Inspection<'a> {
-        Inspection { pool, staging, options: &self.options, held: &self.held }
+    pub fn over<'a>(
+        &'a self,
+        pool: &'a Pool,
+        staging: &'a HostPool,
+        reporter: &'a Reporter,
+    ) -> Inspection<'a> {
+        Inspection { pool, staging, reporter, options: &self.options, held: &self.held }
     }
 }
 
@@ -82,16 +85,21 @@ impl Inspector {
 pub(crate) struct Inspection<'a> {
     pool: &'a Pool,
     staging: &'a HostPool,
+    reporter: &'a Reporter,
     options: &'a Options,
     held: &'a Lock<retire::Held>,
 }
 
 /// What the trace records.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Action {
-    Allocate,
+pub(crate) enum Action<'a> {
+    /// With the name of the block's tag.
+    Allocate(Option<&'a str>),
     Free,
     Failure,
+    /// Of the tag with this name, or of the memory without one.
+    Sleep(Option<&'a str>),
+    Wake(Option<&'a str>),
 }
 
 impl Inspection<'_> {
@@ -110,25 +118,39 @@ impl Inspection<'_> {
             self.log(Action::Failure, 0, *bytes, timeline.id);
         }
         let Some(claim) = claim? else { return Ok(0) };
-        if is_masked && let Err(error) = self.write_masks(&claim.facts, timeline) {
-            self.pool.cancel(claim);
-            return Err(error);
-        }
-        let hook = self.options.site_hook.as_ref();
-        let site = || Site::new(caller, hook.and_then(|hook| sync::catch_panic(hook).flatten()));
-        let site = self.options.keeps_sites().then(site);
-        self.log(Action::Allocate, claim.facts.address, *bytes, timeline.id);
-        let note = (is_masked || site.is_some()).then_some(Note { site, is_masked });
+        let era = match is_masked.then(|| self.write_masks(&claim.facts, request.tag, timeline)) {
+            Some(Err(error)) => {
+                self.pool.cancel(claim);
+                return Err(error);
+            }
+            written => written.and_then(Result::ok),
+        };
+        let site = self.options.keeps_sites().then(|| self.reporter.site(caller));
+        let Allocation { address, tag, .. } = &claim.facts;
+        self.log(Action::Allocate(tag.as_deref()), *address, *bytes, timeline.id);
+        let note = (is_masked || site.is_some()).then_some(Note { site, masked_in: era });
         Ok(self.pool.admit(claim, note))
     }
 
     /// Poison lies between the guards and never on them, so that each finds its own kind of fault.
-    fn write_masks(self, facts: &Allocation, timeline: &Timeline) -> Result<()> {
+    /// Returns the era.
+    fn write_masks(self, facts: &Allocation, tag: TagId, timeline: &Timeline) -> Result<u64> {
+        let pass = self.pool.tag(tag).enter()?;
         let guards = self.options.guard.then(|| Mask::guards(facts)).into_iter().flatten();
         let mut masks = guards.chain(self.options.poison.then(|| Mask::poison(facts)));
         // SAFETY: all lie within the new block, which is this stream's and nobody else's yet.
         let fill = |mask: Mask| unsafe { timeline.stream.fill(mask.addr, mask.len, mask.byte) };
-        self.pool.observe(masks.try_for_each(fill))
+        self.pool.observe(masks.try_for_each(fill)).map(|()| pass.era)
+    }
+
+    /// `None` if the block has no masks that can be reached: it got none, sleeps, or was discarded.
+    fn pass_to_masks(&self, block: &Record) -> Option<Pass<'_>> {
+        let era = block.note.as_ref()?.masked_in?;
+        self.pool.tag(block.tag).gate.enter().filter(|pass| pass.era == era)
+    }
+
+    pub fn log_tags<'a>(&'a self, tags: &[TagId], action: fn(Option<&'a str>) -> Action<'a>) {
+        tags.iter().for_each(|&tag| self.log(action(self.pool.tag(tag).name.as_deref()), 0, 0, 0));
     }
 
     /// Ends a block's life in the books.
@@ -149,13 +171,10 @@ impl Inspection<'_> {
     }
 
     fn report(self, report: &Report) {
-        match &self.options.handler {
-            Some(handler) => sync::catch_panic(|| handler(report)).unwrap_or(()),
-            None => print_error(report),
-        }
+        self.reporter.report(report);
     }
 
-    fn log(self, action: Action, addr: u64, bytes: u64, stream: u64) {
+    fn log(self, action: Action<'_>, addr: u64, bytes: u64, stream: u64) {
         #[cfg(feature = "std")]
         if let Some(Err(why)) =
             self.options.trace.as_ref().map(|t| t.log(action, addr, bytes, stream))

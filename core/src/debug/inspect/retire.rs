@@ -129,15 +129,21 @@ impl Inspection<'_> {
 
     /// Returns whether the block got past being parked.
     fn advance(self, freed: Freed, advance: &impl Fn(&Fence) -> Result<bool>) -> Result<bool> {
-        let sampled =
-            freed.is_idle(advance).and_then(|idle| Ok(idle && self.sample_and_poison(&freed)?));
-        if sampled == Ok(true) {
-            self.quarantine_or_free(freed.block)?;
-        } else {
-            self.pool.keep_detached();
-            self.held.with(|held| held.parked.push_back(freed));
+        let sampled = freed.is_idle(advance).and_then(|idle| {
+            let pass = idle.then(|| self.pass_to_masks(&freed.block.record));
+            pass.map_or(Ok(Some(false)), |pass| {
+                pass.map(|_pass| self.sample_and_poison(&freed)).transpose()
+            })
+        });
+        match sampled {
+            Ok(None) => self.pool.free_detached(freed.block, freed.users),
+            Ok(Some(true)) => self.quarantine_or_free(freed.block)?,
+            _ => {
+                self.pool.keep_detached(freed.block.record.tag);
+                self.held.with(|held| held.parked.push_back(freed));
+            }
         }
-        sampled
+        sampled.map(|sampled| sampled != Some(false))
     }
 
     /// Looks at the `count` oldest parked blocks, and returns whether any went on.
@@ -203,6 +209,7 @@ impl Inspection<'_> {
     /// A block for which the quarantine has no room goes straight to the pool.
     fn quarantine_or_free(self, block: Detached) -> Result<()> {
         let most = self.options.quarantine.checked_sub(block.record.facts.allocated_size);
+        let tag = block.record.tag;
         let made_room = most.map_or(Ok(false), |most| self.shrink_quarantine(most));
         let refused = self.held.with(|held| {
             if most.is_none_or(|most| held.quarantined > most) {
@@ -213,7 +220,7 @@ impl Inspection<'_> {
         });
         match refused {
             Some(block) => self.pool.free_detached(block, Users::default()),
-            None => self.pool.keep_detached(),
+            None => self.pool.keep_detached(tag),
         }
         made_room.map(drop)
     }
@@ -224,10 +231,14 @@ impl Inspection<'_> {
         let mut any = false;
         let excess = |held: &mut Held| (held.quarantined > most).then(|| held.evict());
         while let Some(block) = self.held.with(excess).flatten() {
-            let ready = self.can_sample(&block, block.record.facts.allocated_size);
-            match ready.and_then(|ready| ready.then(|| self.sample(&block, false)).transpose()) {
-                Ok(Some(sample)) => self.keep(sample),
-                other => {
+            let sample = |_pass| {
+                let ready = self.can_sample(&block, block.record.facts.allocated_size);
+                ready.and_then(|ready| ready.then(|| self.sample(&block, false)).transpose())
+            };
+            match self.pass_to_masks(&block.record).map(sample) {
+                None => {}
+                Some(Ok(Some(sample))) => self.keep(sample),
+                Some(other) => {
                     self.held.with(|held| held.add_to_quarantine(block));
                     return other.map(|_| any);
                 }

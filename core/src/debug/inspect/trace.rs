@@ -1,4 +1,4 @@
-//! Writes allocations and frees to a file, in RMM's log format.
+//! Writes allocations and frees to a file, in RMM's log format. Tags add rows of their own.
 
 use alloc::format;
 use alloc::string::String;
@@ -66,24 +66,33 @@ impl Trace {
     /// Fails only once, and then writes no more.
     pub(super) fn log(
         &self,
-        action: Action,
+        action: Action<'_>,
         addr: u64,
         bytes: u64,
         stream: u64,
     ) -> Result<(), String> {
         static THREADS: AtomicU64 = AtomicU64::new(1);
         std::thread_local!(static THREAD: u64 = THREADS.fetch_add(1, Ordering::Relaxed));
-        let name = match action {
-            Action::Allocate => "allocate",
-            Action::Free => "free",
-            Action::Failure => "allocate failure",
+        let (name, tag) = match action {
+            Action::Allocate(_) => ("allocate", None),
+            Action::Free => ("free", None),
+            Action::Failure => ("allocate failure", None),
+            Action::Sleep(tag) => ("sleep", tag),
+            Action::Wake(tag) => ("wake", tag),
         };
         let mut output = self.output.lock().unwrap_or_else(PoisonError::into_inner);
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let (thread, s, micros) = (THREAD.with(|id| *id), now.as_secs(), now.subsec_micros());
         let (h, m, s) = (s / 3600 % 24, s / 60 % 60, s % 60);
-        let _ = write!(output.1, "{thread},{h:02}:{m:02}:{s:02}.{micros:06},");
-        let _ = writeln!(output.1, "{name},{addr:#x},{bytes},{stream:#x}");
+        let mut row = |name: &str, tag: Option<&str>| {
+            let _ = write!(output.1, "{thread},{h:02}:{m:02}:{s:02}.{micros:06},{name}");
+            output.1.extend(tag.into_iter().flat_map(|tag| [" ", tag]));
+            let _ = writeln!(output.1, ",{addr:#x},{bytes},{stream:#x}");
+        };
+        if let Action::Allocate(tag @ Some(_)) = action {
+            row("tag", tag);
+        }
+        row(name, tag);
         let is_due = action == Action::Failure || output.1.len() >= BUFFER;
         if is_due { self.write(&mut output) } else { Ok(()) }
     }

@@ -13,6 +13,7 @@ use crate::base::error::Result;
 use crate::base::report::{Allocation, Caller};
 use crate::device::DeviceStream;
 use crate::handles::stream::Stream;
+use crate::order::gate::Pass;
 use crate::order::lanes::PrivateKey;
 use crate::order::timeline::Capture;
 pub(crate) use uses::Access;
@@ -76,7 +77,7 @@ impl Buffer<u8> {
         work: impl Work,
     ) -> Result<Self> {
         let addr = stream.allocate_as(Owner::Buffer, None, (len as u64, QUANTUM), caller)?;
-        let queued = (len > 0).then(|| work(addr)).transpose();
+        let queued = (len > 0).then(|| stream.pass().and_then(|_pass| work(addr))).transpose();
         // Only now, so that its write is behind the copy.
         let buffer = Self::at(addr, len, stream, None);
         let queued = stream.shared.pool.observe(queued);
@@ -155,6 +156,7 @@ impl<T> Buffer<T> {
     #[doc(hidden)]
     pub fn address_for_stranger(&self, stream: &dyn DeviceStream) -> Result<u64> {
         let RawBuffer { stream: own, addr, uses } = &self.raw;
+        own.shared.pool.tag(own.tag).check_awake()?;
         own.shared.pool.observe(uses.enter_unadopted(stream)).map(|()| *addr)
     }
 
@@ -166,7 +168,7 @@ impl<T> Buffer<T> {
 
     /// Like `address_for_read`, for a stream that is known not to be capturing.
     pub(crate) fn order_for_read(&self, stream: &Stream) -> Result<()> {
-        if self.is_usable_on(stream)? {
+        if let Some(_pass) = self.pass_for(stream)? {
             stream.shared.pool.observe(self.raw.uses.enter(&stream.timeline, Access::Read))?;
         }
         Ok(())
@@ -185,15 +187,13 @@ impl<T> Buffer<T> {
 
     fn transfer(&self, stream: &Stream, access: Access, work: impl Work) -> Result<()> {
         stream.shared.pool.observe(stream.timeline.refuse_capture())?;
-        if self.is_usable_on(stream)? { self.run(stream, access, work) } else { Ok(()) }
+        self.pass_for(stream)?.map_or(Ok(()), |_pass| self.run(stream, access, work))
     }
 
     /// Like `read_with` and `write_with`, for work that may be captured. To write, the caller holds the
     /// buffer exclusively.
     pub(crate) fn queue_on(&self, stream: &Stream, access: Access, work: impl Work) -> Result<()> {
-        if !self.is_usable_on(stream)? {
-            return Ok(());
-        }
+        let Some(_pass) = self.pass_for(stream)? else { return Ok(()) };
         let Some(graph) = stream.capture()? else { return self.run(stream, access, work) };
         let entered = self.raw.uses.enter_graph(&stream.timeline, access, graph);
         stream.shared.pool.observe(entered.and_then(|()| work(self.raw.addr)))
@@ -213,13 +213,14 @@ impl<T> Buffer<T> {
         Ok(())
     }
 
-    /// Whether there are any bytes to order. Fails for a stream of another runtime.
-    fn is_usable_on(&self, stream: &Stream) -> Result<bool> {
-        stream.check_runtime(&self.raw.stream.shared).map(|()| self.raw.addr != 0)
+    /// `None` if there are no bytes to order. Fails for a stream of another runtime, and while it sleeps.
+    fn pass_for(&self, stream: &Stream) -> Result<Option<Pass<'_>>> {
+        stream.check_runtime(&self.raw.stream.shared)?;
+        (self.raw.addr != 0).then(|| self.raw.stream.pass()).transpose()
     }
 
     fn address_for(&self, stream: &Stream, access: Access) -> Result<u64> {
-        if self.is_usable_on(stream)? {
+        if let Some(_pass) = self.pass_for(stream)? {
             let (uses, user) = (&self.raw.uses, &stream.timeline);
             stream.shared.pool.observe(match stream.capture()? {
                 None => uses.enter(user, access),
