@@ -22,6 +22,7 @@ pub struct Report {
     threads: u32,
     peak_requested_bytes: u64,
     peak_reserved_bytes: u64,
+    peak_host_bytes: u64,
     first_pass_ms: f64,
     first_pass_backend_calls: u64,
     /// Of the median warm pass.
@@ -58,6 +59,7 @@ impl Report {
             threads,
             peak_requested_bytes: replay.runtime.stats().peak_requested,
             peak_reserved_bytes: replay.runtime.device_usage().unwrap_or_default().peak_bytes,
+            peak_host_bytes: replay.runtime.stats().peak_host,
             first_pass_ms: passes.first().map_or(0.0, |pass| pass.time.as_secs_f64() * 1e3),
             first_pass_backend_calls: passes.first().map_or(0, |pass| pass.backend_calls),
             warm_ns_per_op: times.get(times.len() / 2).copied(),
@@ -92,6 +94,9 @@ impl fmt::Display for Report {
         write!(f, "peak reserved   {}", ByteSize(reserved))?;
         if requested > 0 {
             write!(f, " ({:.3} times requested)", reserved as f64 / requested as f64)?;
+        }
+        if self.peak_host_bytes > 0 {
+            write!(f, "\npeak on host    {}", ByteSize(self.peak_host_bytes))?;
         }
         write!(f, "\nfirst pass      {:.1} ms", self.first_pass_ms)?;
         if let Some((ns, calls)) = self.warm_ns_per_op.zip(self.warm_backend_calls) {

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use tightfit::{AllocatorKind, Runtime, RuntimeBuilder, Slack};
+use tightfit::{AllocatorKind, Report, Runtime, RuntimeBuilder, Slack};
 
 use crate::failure::Failure;
 
@@ -14,6 +14,9 @@ pub struct Setup {
     /// The most memory to reserve, such as 6GiB
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub limit: Option<u64>,
+    /// The most host memory to use for what the device or the limit has no room for
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub overflow: Option<u64>,
     /// How far best-fit may reserve past peak live memory before pages move [default: 2%]
     #[arg(long, value_name = "SIZE|PERCENT|unlimited")]
     pub slack: Option<Slack>,
@@ -37,9 +40,13 @@ impl Setup {
         let mut builder = builder
             .ignore_environment()
             .allocator(self.allocator)
+            .overflow(self.overflow.unwrap_or(0))
             .guard(self.guard)
             .poison(self.poison)
             .on_report(move |report| {
+                if matches!(report, Report::Overflow(_)) {
+                    return;
+                }
                 let mut seen = seen.0.lock().unwrap_or_else(PoisonError::into_inner);
                 seen.get_or_insert_with(|| (report.to_string(), 0)).1 += 1;
             });

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, Hasher};
 
 use hashbrown::DefaultHashBuilder;
-use tightfit::{AllocatorKind, ByteSize, Error, Runtime, mib};
+use tightfit::{AllocatorKind, ByteSize, Error, Runtime, Stats, mib};
 
 use crate::analysis::Stuck;
 use crate::backend::{MAX_MOCK, mock_for};
@@ -61,6 +61,7 @@ pub struct Simulation<'a> {
 
 pub struct Outcome {
     pub peak_reserved: u64,
+    pub peak_host: u64,
     /// With each block rounded as the allocator does. No limit below it can serve the job.
     pub peak_in_use: u64,
     pub backend_calls: u64,
@@ -96,6 +97,20 @@ impl<'a> Simulation<'a> {
         }
     }
 
+    /// The overflow with which the job fits in `limit`, if there is any.
+    pub fn overflow_needed(self, limit: u64) -> Result<Option<u64>, Failure> {
+        let setup = Setup { limit: Some(limit), overflow: Some(MAX_MOCK), ..self.setup };
+        let mut most = 0;
+        for with_refused in
+            [false, true].into_iter().take(1 + usize::from(self.script.has_refusal()))
+        {
+            let outcome = Self { setup, with_refused, passes: PASSES, ..self }.run("overflow")?;
+            let Fit::Yes = outcome.fit else { return Ok(None) };
+            most = outcome.peak_host.max(most);
+        }
+        Ok(Some(most))
+    }
+
     pub fn run(self, task: &str) -> Result<Outcome, Failure> {
         self.watch(task, |_, _| ())
     }
@@ -110,9 +125,10 @@ impl<'a> Simulation<'a> {
         let (runtime, _) = self.setup.build(Runtime::builder(device))?;
         let fit = self.serve(&runtime, task, &mut watcher)?;
         let usage = runtime.device_usage().unwrap_or_default();
-        let peak_in_use = runtime.stats().peak_in_use;
+        let Stats { peak_in_use, peak_host, .. } = runtime.stats();
         Ok(Outcome {
             peak_reserved: usage.peak_bytes,
+            peak_host,
             peak_in_use,
             backend_calls: usage.calls,
             fit,

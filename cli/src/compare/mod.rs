@@ -29,6 +29,8 @@ pub struct Comparison {
     /// The last one in the file.
     failed_request_bytes: Option<u64>,
     allocators: Vec<Row>,
+    /// With which the default allocator fits the device. Null if it does without.
+    overflow_needed_bytes: Option<u64>,
     smallest_limit_bytes: Option<u64>,
     smallest_limit_with_failed_request_bytes: Option<u64>,
     /// If so, what is null may not have been run.
@@ -106,6 +108,9 @@ impl Comparison {
             search::smallest_limit(simulation, smallest.max(size))
         });
         let with_failed = with_failed.transpose()?.flatten();
+        let too_small = device.filter(|_| default.fits == Some(false));
+        let overflow =
+            too_small.map(|size| simulation.overflow_needed(size)).transpose()?.flatten();
         let rest = kinds[..DEFAULT].iter().chain(&kinds[DEFAULT + 1..]);
         let mut allocators = rest.map(row).collect::<Result<Vec<_>, _>>()?;
         allocators.insert(DEFAULT, default);
@@ -117,6 +122,7 @@ impl Comparison {
             device_bytes: device,
             failed_request_bytes: failed,
             allocators,
+            overflow_needed_bytes: overflow,
             smallest_limit_bytes: smallest,
             smallest_limit_with_failed_request_bytes: with_failed,
             ran_out_of_time,

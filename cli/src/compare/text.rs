@@ -80,6 +80,12 @@ impl fmt::Display for Comparison {
             }
             (false, None, _) => writeln!(f, "To see which would fit a device, give --limit.")?,
         }
+        if let Some(mebibytes) = self.overflow_needed_bytes.map(|bytes| bytes / mib(1)) {
+            writeln!(
+                f,
+                "With overflow={mebibytes}MiB the default allocator fits: that much lies on the host."
+            )?;
+        }
         if self.ran_out_of_time {
             writeln!(f, "Not all was run: {}.", budget::why_late())?;
         }

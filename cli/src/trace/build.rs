@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
 
-use super::{Format, Mark, Op, Owner, PoolId, Refusal, SiteId, Trace};
+use super::{Format, Mark, Op, Owner, PoolId, Refusal, Site, SiteId, Trace};
 
 /// Real jobs have a handful. Each becomes a stream on the device.
 const MAX_STREAMS: usize = 4096;
@@ -86,6 +86,27 @@ impl Builder {
             _ => {}
         }
         if is_free { Ok(()) } else { self.allocate(event) }
+    }
+
+    /// The live blocks, oldest first, and how many addresses it took a look at.
+    pub fn live(&self) -> (Vec<Event>, usize) {
+        let trace = &self.trace;
+        let handles: HashMap<u16, u64> = self.streams.iter().map(|(id, at)| (*at, *id)).collect();
+        let mut live: Vec<usize> = self.latest.iter().map(|&at| at as usize).collect();
+        live.retain(|&at| !trace.ops[at].is_free);
+        live.sort_unstable();
+        let event = |at: usize| Event {
+            pointer: trace.addresses[at],
+            size: trace.ops[at].size,
+            stream: handles[&trace.ops[at].stream],
+            site: trace.site_ids.get(at).copied().flatten(),
+            ..Event::default()
+        };
+        (live.into_iter().map(event).collect(), self.latest.len() + handles.len())
+    }
+
+    pub fn set_sites(&mut self, sites: Vec<Site>) {
+        self.trace.sites = sites;
     }
 
     /// In the blocks that are known so far to be older than the history.
@@ -198,7 +219,11 @@ impl Builder {
         trace.ops.push(op);
         trace.addresses.push(event.pointer);
         trace.lines.push(event.line);
-        trace.site_ids.extend(trace.is_snapshot.then_some(event.site));
+        // Most logs have no sites, and take no room for them.
+        if trace.is_snapshot || event.site.is_some() || !trace.site_ids.is_empty() {
+            trace.site_ids.resize(at as usize, None);
+            trace.site_ids.push(event.site);
+        }
         trace.pool_ids.extend(trace.is_snapshot.then_some(event.pool));
         let address = |at: &u32| trace.addresses[*at as usize];
         let (hash, rehash) =
@@ -237,8 +262,10 @@ impl Builder {
         hoist(&mut trace.ops, &early);
         hoist(&mut trace.addresses, &early);
         hoist(&mut trace.lines, &early);
-        if trace.is_snapshot {
+        if !trace.site_ids.is_empty() {
             hoist(&mut trace.site_ids, &early);
+        }
+        if trace.is_snapshot {
             hoist(&mut trace.pool_ids, &early);
         }
         if trace.pools.is_empty() {

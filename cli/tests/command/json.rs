@@ -23,7 +23,7 @@ fn replay_keeps_its_keys() {
         &report(&replay([HEADER, ROWS].concat(), &["--passes", "1"])),
         REPLAY,
         "device device_name allocator guard poison ops passes threads peak_requested_bytes
-         peak_reserved_bytes first_pass_ms first_pass_backend_calls warm_ns_per_op
+         peak_reserved_bytes peak_host_bytes first_pass_ms first_pass_backend_calls warm_ns_per_op
          warm_mean_ns_per_op warm_backend_calls verified fits_with_failed_request",
     );
 }
@@ -54,7 +54,7 @@ fn compare_keeps_its_keys() {
         &comparison,
         EXPLAIN,
         "peak_requested_bytes device_bytes failed_request_bytes allocators smallest_limit_bytes
-         smallest_limit_with_failed_request_bytes warnings",
+         smallest_limit_with_failed_request_bytes overflow_needed_bytes warnings",
     );
     assert_keys(
         &comparison["allocators"][0],

@@ -14,6 +14,7 @@ mod pools;
 mod profile;
 mod recorded;
 mod replay;
+mod residency;
 mod sites;
 mod snapshot;
 mod support;

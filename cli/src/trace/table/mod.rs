@@ -7,6 +7,7 @@ mod lifetimes;
 mod numbers;
 mod rmm;
 mod splitter;
+mod tags;
 
 use splitter::Splitter;
 
