@@ -39,7 +39,9 @@ typedef enum tightfit_status {
   /* There is no driver, or no GPU. */
   TIGHTFIT_UNAVAILABLE = 5,
   /* The call needs an event on a stream that is capturing a graph. The capture is unharmed. */
-  TIGHTFIT_CAPTURING = 6
+  TIGHTFIT_CAPTURING = 6,
+  /* The memory that was asked for sleeps. */
+  TIGHTFIT_ASLEEP = 7
 } tightfit_status;
 
 /* Why this thread's last failed call failed, and what to try. It is never null, and is valid until
@@ -48,8 +50,8 @@ const char* tightfit_last_error(void);
 
 /* Settings */
 
-/* Takes the text of the variable TIGHTFIT, such as "limit=6GiB,guard". That variable wins, key by
- * key. Call it once, before any call that opens a device. */
+/* Takes the text of the variable TIGHTFIT, such as "limit=6GiB,overflow=2GiB". That variable wins,
+ * key by key. Call it once, before any call that opens a device. */
 tightfit_status tightfit_configure(const char* settings);
 
 /* Replaces the limit on reserved memory, and trims if more is reserved. Live blocks stay. */
@@ -115,6 +117,27 @@ void tightfit_pool_destroy(tightfit_pool* pool);
 tightfit_status tightfit_pool_allocate(const tightfit_pool* pool, const tightfit_stream* stream,
                                        size_t bytes, void** block);
 
+/* Tags, sleep and overflow. See docs/overflow.md. */
+
+/* From now on, what this thread allocates carries the tag. Null stands for none. A name is 1 to 64
+ * bytes of letters, digits or _-.:/ and a device has up to 48 tags. */
+tightfit_status tightfit_set_tag(const char* tag);
+
+/* Waits for the device, and gives a tag's memory back to the driver; with null, the whole pool's. If
+ * `keep` is not 0 the contents go to the host, and otherwise they are zero after the wake. Until
+ * then its blocks may be freed, but no work may use them. After a failure nothing has changed. */
+tightfit_status tightfit_sleep(int device, const char* tag, int keep);
+
+/* Puts memory behind the same addresses. After a failure it is still asleep, and whole. */
+tightfit_status tightfit_wake(int device, const char* tag);
+
+/* With overflow, a cold tag gets only the device memory that the rest has not needed. */
+tightfit_status tightfit_set_cold(int device, const char* tag, int is_cold);
+
+/* Waits for the device, and brings what has overflowed back as far as it fits, in exchange for cold
+ * memory. No other thread may queue work meanwhile. `moved` gets the bytes, and may be null. */
+tightfit_status tightfit_rebalance(int device, uint64_t* moved);
+
 /* Statistics and trim */
 
 /* Sizes are bytes. Later versions add fields at the end. */
@@ -130,11 +153,19 @@ typedef struct tightfit_stats {
   uint64_t peak_reserved;
   uint64_t largest_free_block; /* Outside private pools. */
   uint64_t limit;              /* The device's capacity, if there is no lower one. */
+  uint64_t host;               /* In host pages, for overflow and for what sleeps. */
+  uint64_t peak_host;
+  uint64_t host_in_use; /* The part of in_use and pending that has overflowed. */
+  uint64_t asleep;      /* The device memory that a wake would take, at most. */
 } tightfit_stats;
 
-/* `size` is sizeof(tightfit_stats). Fields that the library lacks are 0. This and the next two open
+/* `size` is sizeof(tightfit_stats). Fields that the library lacks are 0. This and the next three open
  * no device: all figures of one that is not open are 0. */
 tightfit_status tightfit_get_stats(int device, tightfit_stats* stats, size_t size);
+
+/* The same for a tag's own memory. */
+tightfit_status tightfit_get_tag_stats(int device, const char* tag, tightfit_stats* stats,
+                                       size_t size);
 
 tightfit_status tightfit_reset_peaks(int device);
 

@@ -6,6 +6,7 @@ use tightfit::{Lease, PrivatePool};
 
 use crate::gpu::Gpu;
 use crate::status::{Out, Status, answer, give_up, given, report};
+use crate::tags::on;
 
 #[unsafe(no_mangle)]
 extern "C" fn tightfit_stream_open(
@@ -32,7 +33,9 @@ extern "C" fn tightfit_allocate(
     bytes: usize,
     block: Out<'_, usize>,
 ) -> Status {
-    answer("block", block, || Ok(given("stream", stream)?.allocate(bytes as u64)? as usize))
+    answer("block", block, || {
+        Ok(on(given("stream", stream)?, |s| s.allocate(bytes as u64))? as usize)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -43,7 +46,8 @@ extern "C" fn tightfit_allocate_aligned(
     block: Out<'_, usize>,
 ) -> Status {
     answer("block", block, || {
-        Ok(given("stream", stream)?.allocate_aligned(bytes as u64, alignment as u64)? as usize)
+        Ok(on(given("stream", stream)?, |s| s.allocate_aligned(bytes as u64, alignment as u64))?
+            as usize)
     })
 }
 
@@ -82,6 +86,7 @@ extern "C" fn tightfit_pool_allocate(
     block: Out<'_, usize>,
 ) -> Status {
     answer("block", block, || {
-        Ok(given("pool", pool)?.allocate(given("stream", stream)?, bytes as u64)? as usize)
+        let pool = given("pool", pool)?;
+        Ok(on(given("stream", stream)?, |s| pool.allocate(s, bytes as u64))? as usize)
     })
 }

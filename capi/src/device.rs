@@ -1,12 +1,14 @@
 //! The version, the settings, and the calls on a device's pool as a whole.
 
 use std::ffi::{CStr, c_char, c_int};
+use std::iter::repeat;
 use std::ptr::NonNull;
 
-use tightfit::{Registry, Stats};
+use tightfit::{Registry, Result, Stats};
 
 use crate::gpu::Gpu;
 use crate::status::{Out, Status, given, refuse, report};
+use crate::tags::Name;
 
 #[unsafe(no_mangle)]
 extern "C" fn tightfit_version() -> u32 {
@@ -38,8 +40,7 @@ extern "C" fn tightfit_allow_peer(device: c_int, peer: c_int) -> Status {
 }
 
 /// The fields of `tightfit_stats`, in order.
-fn fields(gpu: &Gpu) -> [u64; 11] {
-    let stats: Stats = gpu.runtime.stats();
+fn fields(gpu: &Gpu, stats: Stats) -> [u64; 15] {
     [
         stats.allocations,
         stats.live_allocations,
@@ -52,7 +53,42 @@ fn fields(gpu: &Gpu) -> [u64; 11] {
         stats.peak_reserved,
         stats.largest_free_block,
         stats.limit.unwrap_or(u64::MAX).min(gpu.runtime.device_info().capacity),
+        stats.host,
+        stats.peak_host,
+        stats.host_in_use,
+        stats.asleep,
     ]
+}
+
+/// # Safety
+///
+/// `stats` is null or has room for `size` bytes.
+unsafe fn write(stats: Option<NonNull<u64>>, size: usize, known: Option<[u64; 15]>) -> Result<()> {
+    let (stats, values) = (given("stats", stats)?, known.into_iter().flatten().chain(repeat(0)));
+    for (index, value) in values.take(size / size_of::<u64>()).enumerate() {
+        // SAFETY: the caller's contract.
+        unsafe { stats.add(index).write(value) };
+    }
+    Ok(())
+}
+
+/// # Safety
+///
+/// As for `write`.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tightfit_get_tag_stats(
+    device: c_int,
+    tag: Name,
+    stats: Option<NonNull<u64>>,
+    size: usize,
+) -> Status {
+    report(|| {
+        let name = given("tag", tag.get()?)?;
+        let known =
+            Gpu::if_open(device)?.and_then(|gpu| Some(fields(gpu, gpu.find_tag(name)?.stats())));
+        // SAFETY: the caller's contract.
+        unsafe { write(stats, size, known) }
+    })
 }
 
 /// # Safety
@@ -65,13 +101,9 @@ unsafe extern "C" fn tightfit_get_stats(
     size: usize,
 ) -> Status {
     report(|| {
-        let (stats, known) = (given("stats", stats)?, Gpu::if_open(device)?.map(fields));
-        let values = known.into_iter().flatten().chain(std::iter::repeat(0));
-        for (index, value) in values.take(size / size_of::<u64>()).enumerate() {
-            // SAFETY: the caller's contract.
-            unsafe { stats.add(index).write(value) };
-        }
-        Ok(())
+        let known = Gpu::if_open(device)?.map(|gpu| fields(gpu, gpu.runtime.stats()));
+        // SAFETY: the caller's contract.
+        unsafe { write(stats, size, known) }
     })
 }
 

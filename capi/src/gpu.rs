@@ -46,9 +46,11 @@ fn runtime_of(gpu: usize) -> Result<Runtime> {
     let registry = tightfit::registry()?;
     let device = registry.device_on(gpu)?;
     PREPARED.call_once(|| {
-        if let Some(customize) = CUSTOMIZE.get() {
-            registry.customize(|_, builder| customize(builder));
-        }
+        // A line of this crate would tell a C programmer nothing.
+        let unnamed = |builder: RuntimeBuilder| builder.site_hook(|| Some("a call from C".into()));
+        registry.customize(move |_, builder| {
+            CUSTOMIZE.get().map_or(unnamed as fn(_) -> _, |own| *own)(builder)
+        });
         #[cfg(unix)]
         {
             extern "C" fn in_child() {

@@ -9,3 +9,5 @@ mod device;
 pub mod gpu;
 #[doc(hidden)]
 pub mod status;
+#[doc(hidden)]
+pub mod tags;

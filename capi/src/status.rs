@@ -19,6 +19,7 @@ pub enum Status {
     InvalidArgument,
     Unavailable,
     Capturing,
+    Asleep,
 }
 
 /// Room for a result, which the caller need not initialize.
@@ -77,6 +78,7 @@ fn explain(error: Option<Error>) -> Status {
         .try_with(|old| old.replace(CString::new(text.replace('\0', "")).unwrap_or_default()));
     match error {
         Some(Error::OutOfMemory(_) | Error::OutOfHostMemory(_)) => Status::OutOfMemory,
+        Some(Error::Asleep { .. }) => Status::Asleep,
         Some(Error::Capturing) => Status::Capturing,
         Some(Error::Device(error)) => match error.kind() {
             DeviceErrorKind::OutOfMemory => Status::OutOfMemory,

@@ -200,6 +200,33 @@ static void a_forked_child_frees_nothing_and_gets_nothing(void) {
   OK(tightfit_free(inherited));
 }
 
+static void a_tag_overflows_sleeps_and_wakes(void) {
+  OK(tightfit_configure("limit=8MiB,overflow=8MiB"));
+  tightfit_stream* stream = stream_of(0, 0);
+  void *plain = block(stream, 4 * MIB), *refused;
+  FAILS(tightfit_set_tag("a b"), TIGHTFIT_INVALID_ARGUMENT, "cannot name a tag");
+  OK(tightfit_set_tag("kv"));
+  block(stream, 6 * MIB);
+  CHECK(stats_of(0).host_in_use == 2 * MIB && stats_of(0).reserved == 8 * MIB);
+  OK(tightfit_free(plain));
+  uint64_t moved;
+  OK(tightfit_set_cold(0, "kv", 0));
+  OK(tightfit_rebalance(0, &moved));
+  CHECK(moved == 2 * MIB && stats_of(0).host_in_use == 0);
+  FAILS(tightfit_sleep(0, "vk", 1), TIGHTFIT_INVALID_ARGUMENT, "has had the tag");
+  OK(tightfit_sleep(0, "kv", 1));
+  FAILS(tightfit_allocate(stream, 1, &refused), TIGHTFIT_ASLEEP, "kv is asleep");
+  OK(tightfit_set_tag(NULL));
+  plain = block(stream, 4 * MIB);
+  tightfit_stats own;
+  OK(tightfit_get_tag_stats(0, "kv", &own, sizeof own));
+  CHECK(own.in_use == 6 * MIB && own.asleep == 6 * MIB && own.host == 6 * MIB && !own.reserved);
+  FAILS(tightfit_wake(0, NULL), TIGHTFIT_OUT_OF_MEMORY, "6 MiB requested");
+  OK(tightfit_free(plain));
+  OK(tightfit_wake(0, "kv"));
+  CHECK(stats_of(0).asleep == 0 && stats_of(0).reserved == 6 * MIB);
+}
+
 static void without_a_gpu_it_says_so(void) {
   tightfit_stream* stream;
   FAILS(tightfit_stream_open(0, NULL, &stream), TIGHTFIT_UNAVAILABLE, "no usable device");
@@ -220,6 +247,7 @@ int main(int count, char** arguments) {
   RUN(devices_have_pools_of_their_own);
   RUN(threads_share_a_pool_but_no_message);
   RUN(a_forked_child_frees_nothing_and_gets_nothing);
+  RUN(a_tag_overflows_sleeps_and_wakes);
   RUN(without_a_gpu_it_says_so);
   CHECK(!"there is no such case");
 }

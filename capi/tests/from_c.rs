@@ -41,11 +41,9 @@ fn run(case: &str, settings: &str, variables: &[(&str, &str)]) {
     let mut command = Command::new(program());
     let done = command.arg(case).env("TIGHTFIT", settings).envs(variables.iter().copied());
     let done = done.output().unwrap();
-    assert!(
-        done.status.success() && done.stderr.is_empty(),
-        "{}",
-        String::from_utf8_lossy(&done.stderr)
-    );
+    let said = String::from_utf8_lossy(&done.stderr);
+    let warnings = usize::from(case.contains("overflows"));
+    assert!(done.status.success() && said.lines().count() == warnings, "{said}");
 }
 
 macro_rules! on_both {
@@ -74,6 +72,7 @@ on_both! {
     running_out_is_told_apart_and_survived: "limit=8MiB",
     a_marked_block_waits_for_its_other_stream: "",
     a_private_pool_keeps_its_memory: "",
+    a_tag_overflows_sleeps_and_wakes: "",
     threads_share_a_pool_but_no_message: "",
     a_forked_child_frees_nothing_and_gets_nothing: "",
 }

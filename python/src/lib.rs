@@ -5,6 +5,7 @@
 //! |---|---|
 //! | `site`, `error` | The Python line; exceptions |
 //! | `abi` | What the adapter needs beyond the C API, which `csrc/framework.h` declares |
+//! | `residency` | Tags, sleep and rebalancing |
 //! | `memory`, `dlpack` | Memory that a Python object owns, and lending it to other libraries |
 //! | `feed`, `relay`, `host` | The queue behind `prefetch`, its two threads' turns, and its input |
 
@@ -15,6 +16,7 @@ mod feed;
 mod host;
 mod memory;
 mod relay;
+mod residency;
 mod site;
 
 use pyo3::prelude::*;
@@ -34,6 +36,8 @@ mod _native {
     use crate::feed::Feed;
     #[pymodule_export]
     use crate::memory::{Memory, PinnedMemory};
+    #[pymodule_export]
+    use crate::residency::{rebalance, set_cold, set_tag, sleep, tags, wake};
     #[pymodule_export]
     use crate::site::skip_frames_in;
 
@@ -58,8 +62,16 @@ mod _native {
     }
 
     #[pyfunction]
-    fn stats(py: Python<'_>, device: i32) -> PyResult<BTreeMap<&'static str, u64>> {
-        let stats = py.detach(|| Gpu::open(device).map(|gpu| gpu.runtime.stats())).raise()?;
+    fn stats(
+        py: Python<'_>,
+        device: i32,
+        tag: Option<&str>,
+    ) -> PyResult<BTreeMap<&'static str, u64>> {
+        let of = |gpu: &Gpu| match tag {
+            Some(name) => gpu.find_tag(name).map(|tag| tag.stats()).unwrap_or_default(),
+            None => gpu.runtime.stats(),
+        };
+        let stats = py.detach(|| Gpu::open(device).map(of)).raise()?;
         Ok(BTreeMap::from([
             ("allocations", stats.allocations),
             ("live_allocations", stats.live_allocations),
@@ -70,6 +82,10 @@ mod _native {
             ("peak_requested", stats.peak_requested),
             ("peak_in_use", stats.peak_in_use),
             ("peak_reserved", stats.peak_reserved),
+            ("host", stats.host),
+            ("peak_host", stats.peak_host),
+            ("host_in_use", stats.host_in_use),
+            ("asleep", stats.asleep),
         ]))
     }
 

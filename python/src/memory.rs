@@ -9,6 +9,7 @@ use tightfit::{Buffer, HostBuffer, Lease, Result};
 use crate::dlpack::{self, Layout, Place};
 use crate::error::Raise;
 use tightfit_capi::gpu::Gpu;
+use tightfit_capi::tags;
 
 /// A stream that uses a buffer, and the object that keeps it valid, if there is one.
 struct User {
@@ -51,7 +52,7 @@ impl Memory {
         let mut user = User { lease: None, keeper: Some(keeper) };
         let allocate = || {
             let gpu = Gpu::open(device)?;
-            Ok((gpu, user.lease.insert(gpu.lease(stream)?).uninit(size)?))
+            Ok((gpu, tags::on(user.lease.insert(gpu.lease(stream)?), |on| on.uninit(size))?))
         };
         let (gpu, buffer) = py.detach(allocate).raise()?;
         Ok(Self { gpu, shared: Arc::new(Shared { buffer, users: Mutex::new(vec![user]) }) })

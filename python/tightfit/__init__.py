@@ -10,6 +10,7 @@ from . import torch as torch
 from ._dlpack import DeviceArray
 from ._errors import DeviceLostError, Error, OutOfMemoryError
 from ._prefetch import prefetch
+from ._residency import rebalance, set_cold, sleep, tag, wake
 
 # Without `cupy` and `torch`, which would hide the libraries themselves.
 __all__ = [
@@ -19,21 +20,27 @@ __all__ = [
     "OutOfMemoryError",
     "check",
     "prefetch",
+    "rebalance",
+    "set_cold",
+    "sleep",
     "stats",
+    "tag",
     "trim",
+    "wake",
 ]
 __version__ = _native.VERSION
 
 _sites.register()
 
 
-def stats(device: int = 0) -> dict[str, int]:
-    """The figures of a GPU's pool, over all the libraries that use it.
+def stats(device: int = 0, *, tag: str | None = None) -> dict[str, int]:
+    """The figures of a GPU's pool, over all the libraries that use it, or those of one tag.
 
-    `requested`, `in_use`, `pending` and `reserved` are bytes, and all but `pending` also have a
-    `peak_`. `allocations` and `live_allocations` are counts. The call starts CUDA, if nothing has.
+    `requested`, `in_use`, `reserved` and `host` are bytes, and also have a `peak_`. So are
+    `pending`, `host_in_use` and `asleep`, without one. `allocations` and `live_allocations` are
+    counts. The call starts CUDA, if nothing has.
     """
-    return _native.stats(device)
+    return _native.stats(device, tag)
 
 
 def trim() -> int:

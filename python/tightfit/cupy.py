@@ -35,7 +35,8 @@ def install() -> None:
 
     def out_of_memory(device: int, size: int, why: str) -> MemoryError:
         # CuPy's own class and no subclass, so that a worker process can pickle it for its parent.
-        error: MemoryError = cuda.memory.OutOfMemoryError(size, _native.stats(device)["in_use"])
+        in_use = _native.stats(device, None)["in_use"]
+        error: MemoryError = cuda.memory.OutOfMemoryError(size, in_use)
         error.args = (why,)
         return error
 

@@ -17,6 +17,7 @@ use tightfit::PrivatePool;
 use tightfit::framework::{Checkpoint, FrameworkStream};
 use tightfit_capi::gpu::Gpu;
 use tightfit_capi::status::{Out, Status, answer, give_up, refuse, report};
+use tightfit_capi::tags;
 
 struct Stream {
     gpu: &'static Gpu,
@@ -52,7 +53,11 @@ extern "C" fn tightfit_framework_allocate(
     block: Out<'_, usize>,
 ) -> Status {
     answer("block", block, || {
-        Ok(on.gpu.framework.allocate(&on.stream, pool, bytes as u64)? as usize)
+        let allocate = |stream: &_| on.gpu.framework.allocate(stream, pool, bytes as u64);
+        Ok(match tags::current(|| on.gpu.runtime.clone())? {
+            None => allocate(&on.stream),
+            Some(tag) => allocate(&on.stream.tagged(&tag)?),
+        }? as usize)
     })
 }
 
