@@ -3,18 +3,18 @@
 #
 #   scripts/gpu.sh                      build, and then every stage that needs a GPU
 #   scripts/gpu.sh STAGE...             only these stages, in this order: they are listed at the end
-#   scripts/gpu.sh STAGE -- OPTION...   `allocator`, `alone`, `growing` and `c10` take their program's options
+#   scripts/gpu.sh STAGE -- OPTION...   `allocator`, `alone`, `growing`, `c10` and `overflow` take options
 #
 # The `build` stages need no GPU. They fill the folder $KIT (default target/gpu-kit), so they can run
 # on another machine. `build` makes everything but the peers, with Rust, g++ and pip. `build-allocator`
-# makes only what `allocator` and `alone` need, and `build-wheel` what `growing`, `c10` and `python`
-# need. `build-capi` makes what `capi` needs.
+# makes only what `allocator` and `alone` need, and `build-wheel` what `growing`, `c10`, `overflow` and
+# `python` need. `build-capi` makes what `capi` needs.
 # `build-peers` needs g++ and what benches/peers/build.py lists. Without it, `allocator` builds them.
 # `build-torch` needs g++ and pip, and makes with the wheel what `torch` needs. It downloads 6 GB once.
 #
 # The rest need a GPU with 80 GB to itself, and no Rust. `test` also needs cuBLAS, cc and
 # compute-sanitizer, `allocator`, `growing` and `c10` g++, nvcc and PyTorch, `capi` nvcc, `transfers` JAX, and `python`
-# what scripts/python.sh lists. `alone` is `allocator` without the peers, and needs nothing.
+# and `overflow` what scripts/python.sh lists. `alone` is `allocator` without the peers, and needs nothing.
 # `torch` drives the allocator through each version of PyTorch, and needs only pytest and its plugins.
 # $REPEATS (default 3) is the runs behind each median of `python`.
 set -euo pipefail
@@ -135,6 +135,10 @@ c10() {
     with_wheel through_c10
 }
 
+overflow() {
+    with_wheel overflow
+}
+
 capi() {
     card
     KIT=$kit scripts/capi.sh gpu
@@ -164,7 +168,7 @@ python() {
     scripts/python.sh test bench
 }
 
-everything=(build test capi verify sanitize soak allocator growing scaling transfers guards torch c10 python)
+everything=(build test capi verify sanitize soak allocator growing scaling transfers guards torch c10 overflow python)
 known=("${everything[@]}" build-allocator build-capi build-peers build-torch build-wheel alone)
 stages=()
 while [ $# -gt 0 ] && [ "$1" != -- ]; do

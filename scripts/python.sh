@@ -45,7 +45,7 @@ check() (
     cargo clippy --quiet --manifest-path python/Cargo.toml --locked -- -D warnings
     ruff check --quiet python
     ruff format --check --quiet python
-    (cd python && mypy --cache-dir "$root/target/mypy-python" tightfit benches)
+    (cd python && mypy --cache-dir "$root/target/mypy-python" tightfit benches examples)
     wheel "$scratch/wheel" dev
     install "$scratch/wheel"
     cd "$scratch"

@@ -53,6 +53,8 @@ mod manual {
     struct Explain;
     #[doc = include_str!("../docs/cuda.md")]
     struct Cuda;
+    #[doc = include_str!("../docs/overflow.md")]
+    struct Overflow;
     #[doc = include_str!("../docs/settings.md")]
     struct Settings;
     #[doc = include_str!("../docs/testing.md")]
