@@ -57,11 +57,12 @@ def build(job: str, recomputes: bool) -> tuple[torch.nn.Module, Callable[[], tor
             if isinstance(block, torchvision.models.resnet.Bottleneck):
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         return model, lambda: cross_entropy(model(images), classes)
-    make, shape = {
+    models: dict[str, tuple[Callable[[], torch.nn.Module], tuple[int, int]]] = {
         "gpt2": (lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config()), (8, 1024)),
         "bert": (lambda: transformers.BertForMaskedLM(transformers.BertConfig()), (32, 512)),
         "llama": (llama, (4, 2048)),
-    }[job]
+    }
+    make, shape = models[job]
     model, tokens = make(), torch.randint(5, 30000, shape)
     if recomputes:
         model.gradient_checkpointing_enable()
