@@ -15,6 +15,7 @@
 # The rest need a GPU with 80 GB to itself, and no Rust. `test` also needs cuBLAS, cc and
 # compute-sanitizer, `allocator`, `growing` and `c10` g++, nvcc and PyTorch, `capi` nvcc, `transfers` JAX, and `python`
 # and `overflow` what scripts/python.sh lists. `alone` is `allocator` without the peers, and needs nothing.
+# `growable` needs NVRTC.
 # `torch` drives the allocator through each version of PyTorch, and needs only pytest and its plugins.
 # $REPEATS (default 3) is the runs behind each median of `python`.
 set -euo pipefail
@@ -65,7 +66,7 @@ build() {
     build-allocator
     collect bin build --release -p tightfit-cli
     collect tests test --no-run -p tightfit-conformance -p tightfit-cli --test suite --bin tightfit
-    collect benches bench --no-run -p tightfit --bench guards --bench scaling --bench transfers
+    collect benches bench --no-run -p tightfit --bench growable --bench guards --bench scaling --bench transfers
     collect examples build --release -p tightfit --examples
     build-capi
     build-wheel
@@ -159,6 +160,12 @@ guards() {
     "$kit"/benches/guards-*
 }
 
+growable() {
+    card
+    "$kit"/benches/growable-*
+    echo && "$kit/examples/batching" cuda
+}
+
 torch() {
     card
     python3 scripts/torch_versions.py run --kit "$kit" --gpu
@@ -168,7 +175,7 @@ python() {
     scripts/python.sh test bench
 }
 
-everything=(build test capi verify sanitize soak allocator growing scaling transfers guards torch c10 overflow python)
+everything=(build test capi verify sanitize soak allocator growing scaling transfers guards growable torch c10 overflow python)
 known=("${everything[@]}" build-allocator build-capi build-peers build-torch build-wheel alone)
 stages=()
 while [ $# -gt 0 ] && [ "$1" != -- ]; do

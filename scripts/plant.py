@@ -29,6 +29,20 @@ class Fault:
 
 FAULTS = [
     Fault(
+        "a shrink forgets who uses the pages",
+        "arena/growable.rs",
+        ".filter(|block| block.users.are_done())",
+        "",
+        "random_programs",
+    ),
+    Fault(
+        "the whole does not wait for its halves",
+        "handles/buffer/uses.rs",
+        "joined.earlier.iter().chain(&fences)",
+        "joined.earlier.iter().chain(&fences[..0])",
+        "views::",
+    ),
+    Fault(
         "a sleep does not wait for work that is being queued",
         "order/gate.rs",
         "state.is_asleep = true);\n        self.await_passes();",

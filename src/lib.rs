@@ -19,6 +19,7 @@
 //! | `cuda` | The `cuda` module: NVIDIA GPUs through cudarc |
 //! | `mock` | The `mock` module: a simulated GPU that catches misuse |
 //! | `half` | That crate's `f16` and `bf16` as elements of buffers and arrays |
+//! | `float8` | The same for that crate's `F8E4M3` and `F8E5M2` |
 //! | `defmt` | Logging on bare metal, and `defmt::Format` for errors and statistics |
 //!
 //! For another kind of device, implement [`backend::DeviceMemory`].
@@ -53,6 +54,8 @@ mod manual {
     struct Explain;
     #[doc = include_str!("../docs/cuda.md")]
     struct Cuda;
+    #[doc = include_str!("../docs/inference.md")]
+    struct Inference;
     #[doc = include_str!("../docs/overflow.md")]
     struct Overflow;
     #[doc = include_str!("../docs/settings.md")]

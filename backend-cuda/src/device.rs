@@ -247,6 +247,11 @@ unsafe impl DeviceMemory for Device {
         self.has_pools.then_some(self)
     }
 
+    fn enable_peer_access(&self, peer: &dyn DeviceMemory) -> DeviceResult<bool> {
+        let peer = (peer as &dyn std::any::Any).downcast_ref::<Self>();
+        peer.map_or(Ok(false), |peer| peer.access.enable(&peer.driver, &self.driver))
+    }
+
     fn usage(&self) -> Option<Usage> {
         Some(self.driver.usage())
     }

@@ -27,17 +27,19 @@ mod host_pages;
 mod library;
 mod peers;
 mod platform;
+mod pointer;
 mod pool;
 mod stream;
 #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod stub;
 mod view;
 
-pub use buffer::{Buffer, KernelArg};
+pub use buffer::Buffer;
 /// The version of cudarc that this crate's types work with.
 #[doc(no_inline)]
 pub use cudarc;
 pub use device::Device;
 pub use platform::Platform;
+pub use pointer::KernelArg;
 pub use stream::Stream;
 pub use view::{View, ViewMut};

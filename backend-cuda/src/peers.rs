@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use cudarc::driver::sys;
+use cudarc::driver::sys::{self, CUresult};
 use tightfit_core::backend::DeviceResult;
 
 use crate::driver::{Driver, call, location_of};
@@ -69,6 +69,33 @@ impl PeerAccess {
         unsafe { call!(own, cuMemUnmap(addr, size as usize)) }?;
         grants.mappings.remove(&addr);
         Ok(())
+    }
+
+    /// Lets the streams of `peer` reach all of the own memory, and says whether the hardware can.
+    pub fn enable(&self, own: &Driver, peer: &Driver) -> DeviceResult<bool> {
+        let (context, mut can) = (own.context.cu_ctx(), 0);
+        if own.context.ordinal() == peer.context.ordinal() {
+            return Ok(context == peer.context.cu_ctx());
+        }
+        let devices = (peer.context.cu_device(), own.context.cu_device());
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(peer, cuDeviceCanAccessPeer(&mut can, devices.0, devices.1)) }?;
+        let mut is_enabled = can != 0;
+        if is_enabled {
+            peer.call("cuCtxEnablePeerAccess", || {
+                // SAFETY: `own` keeps its context alive.
+                match unsafe { sys::cuCtxEnablePeerAccess(context, 0) } {
+                    CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => CUresult::CUDA_SUCCESS,
+                    CUresult::CUDA_ERROR_TOO_MANY_PEERS
+                    | CUresult::CUDA_ERROR_PEER_ACCESS_UNSUPPORTED => {
+                        is_enabled = false;
+                        CUresult::CUDA_SUCCESS
+                    }
+                    other => other,
+                }
+            })?;
+        }
+        if is_enabled { self.allow(own, peer).map(|()| true) } else { Ok(false) }
     }
 
     /// Opens all mappings to `peer`, now and from now on.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use cudarc::driver::CudaStream;
-use tightfit_core::{Error, Result, Runtime};
+use tightfit_core::{Error, Result, Runtime, Tag};
 
 use crate::buffer::Buffer;
 use crate::device::Device;
@@ -44,6 +44,17 @@ impl Stream {
     #[track_caller]
     pub fn zeros<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         self.0.zeros(len)?.try_into()
+    }
+
+    /// See [`tightfit_core::Stream::growable`].
+    #[track_caller]
+    pub fn growable<T: Pod>(&self, max_len: usize) -> Result<Buffer<T>> {
+        self.0.growable(max_len)?.try_into()
+    }
+
+    /// See [`tightfit_core::Stream::tagged`].
+    pub fn tagged(&self, tag: &Tag) -> Result<Self> {
+        self.0.tagged(tag).map(Self)
     }
 
     /// See [`tightfit_core::Stream::upload`].

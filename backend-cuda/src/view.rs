@@ -1,109 +1,116 @@
 //! Parts of a buffer, as arguments of cudarc's launches and libraries.
 
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Deref, DerefMut, RangeBounds};
 use std::sync::Arc;
 
-use cudarc::driver::sys::CUdeviceptr;
-use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop};
+use bytemuck::Pod;
+use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice};
 use tightfit_core::{Result, Stream};
 
-use crate::buffer::{Buffer, KernelArg};
+use crate::buffer::Buffer;
+use crate::pointer::{self, KernelArg, Pointer, check_launch};
 
-/// Some elements of a [`Buffer`], to read. Streams are ordered as for the whole buffer.
+/// Some elements of a [`Buffer`], to read. It dereferences to the plain view for everything else.
 #[derive(Debug)]
 pub struct View<'a, T> {
-    whole: &'a Buffer<T>,
-    part: Part,
+    plain: tightfit_core::View<'a, T>,
+    made_on: &'a Arc<CudaStream>,
 }
 
-/// Some elements of a [`Buffer`], to write. Streams are ordered as for the whole buffer.
+/// Some elements of a [`Buffer`], to write. It dereferences to the plain view for everything else.
 #[derive(Debug)]
 pub struct ViewMut<'a, T> {
-    whole: &'a mut Buffer<T>,
-    part: Part,
-}
-
-#[derive(Debug)]
-struct Part {
-    addr: CUdeviceptr,
-    len: usize,
-}
-
-impl Part {
-    fn of<T>(whole: &Buffer<T>, range: impl RangeBounds<usize>) -> Option<Self> {
-        let start = match range.start_bound() {
-            Bound::Included(start) => *start,
-            Bound::Excluded(before) => before.checked_add(1)?,
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(last) => last.checked_add(1)?,
-            Bound::Excluded(end) => *end,
-            Bound::Unbounded => whole.len(),
-        };
-        let len = end.checked_sub(start).filter(|_| end <= whole.len())?;
-        Some(Self { addr: whole.address() + (start * size_of::<T>()) as u64, len })
-    }
-
-    /// The null pointer of a buffer that could not be ordered stays null.
-    fn narrow<'a>(
-        &self,
-        (whole, guard): (CUdeviceptr, SyncOnDrop<'a>),
-    ) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        (if whole == 0 { 0 } else { self.addr }, guard)
-    }
+    plain: tightfit_core::ViewMut<'a, T>,
+    made_on: &'a Arc<CudaStream>,
 }
 
 impl<T> Buffer<T> {
     /// The elements in `range`. `None` if it is out of bounds.
     pub fn view(&self, range: impl RangeBounds<usize>) -> Option<View<'_, T>> {
-        Part::of(self, range).map(|part| View { whole: self, part })
+        Some(View { plain: self.plain.view(range)?, made_on: &self.made_on })
     }
 
     /// The elements in `range`, to write. `None` if it is out of bounds.
     pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Option<ViewMut<'_, T>> {
-        Part::of(self, range).map(|part| ViewMut { whole: self, part })
+        Some(ViewMut { plain: self.plain.view_mut(range)?, made_on: &self.made_on })
     }
 }
 
-impl<T> View<'_, T> {
+impl<'a, T> View<'a, T> {
     /// See [`Buffer::on`].
     pub fn on(&self, stream: &Stream) -> Result<KernelArg<'_>> {
-        self.whole.on(stream).map(|_| KernelArg(&self.part.addr))
+        check_launch(stream).and_then(|()| self.plain.address_for_read(stream))?;
+        Ok(KernelArg(self.plain.address_slot()))
+    }
+
+    /// See [`tightfit_core::View::cast`].
+    pub fn cast<U: Pod>(self) -> Option<View<'a, U>> {
+        Some(View { plain: self.plain.cast()?, made_on: self.made_on })
     }
 }
 
-impl<T> ViewMut<'_, T> {
+impl<'a, T> ViewMut<'a, T> {
     /// See [`Buffer::on_mut`].
     pub fn on_mut(&mut self, stream: &Stream) -> Result<KernelArg<'_>> {
-        self.whole.on_mut(stream).map(|_| KernelArg(&self.part.addr))
+        check_launch(stream).and_then(|()| self.plain.address_for_write(stream))?;
+        Ok(KernelArg(self.plain.address_slot()))
+    }
+
+    /// See [`tightfit_core::ViewMut::view_mut`].
+    pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Option<ViewMut<'_, T>> {
+        Some(ViewMut { plain: self.plain.view_mut(range)?, made_on: self.made_on })
+    }
+
+    /// See [`tightfit_core::ViewMut::split_at`].
+    pub fn split_at(self, mid: usize) -> Option<(Self, Self)> {
+        let ((left, right), made_on) = (self.plain.split_at(mid)?, self.made_on);
+        Some((Self { plain: left, made_on }, Self { plain: right, made_on }))
+    }
+
+    /// See [`tightfit_core::View::cast`].
+    pub fn cast<U: Pod>(self) -> Option<ViewMut<'a, U>> {
+        Some(ViewMut { plain: self.plain.cast()?, made_on: self.made_on })
     }
 }
 
 macro_rules! readable {
-    ($($view:ident),+) => {$(
+    ($($view:ident: $read:expr),+) => {$(
         impl<T> DeviceSlice<T> for $view<'_, T> {
             fn len(&self) -> usize {
-                self.part.len
+                self.plain.len()
             }
 
             fn stream(&self) -> &Arc<CudaStream> {
-                DeviceSlice::stream(&*self.whole)
+                self.made_on
             }
         }
 
         impl<T> DevicePtr<T> for $view<'_, T> {
-            fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-                self.part.narrow(self.whole.device_ptr(stream))
+            fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> Pointer<'a> {
+                pointer::for_read($read(&self.plain), stream)
+            }
+        }
+
+        impl<'a, T> Deref for $view<'a, T> {
+            type Target = tightfit_core::$view<'a, T>;
+
+            fn deref(&self) -> &Self::Target {
+                &self.plain
             }
         }
     )+};
 }
 
-readable!(View, ViewMut);
+readable!(View: Clone::clone, ViewMut: tightfit_core::ViewMut::as_view);
+
+impl<T> DerefMut for ViewMut<'_, T> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.plain
+    }
+}
 
 impl<T> DevicePtrMut<T> for ViewMut<'_, T> {
-    fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        self.part.narrow(self.whole.device_ptr_mut(stream))
+    fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> Pointer<'a> {
+        pointer::for_write(&mut self.plain, stream)
     }
 }

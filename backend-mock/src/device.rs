@@ -32,6 +32,7 @@ pub struct Builder {
     seed: u64,
     virtual_memory: bool,
     host_pages: bool,
+    peer_access: bool,
     streams: bool,
     pinned_memory: bool,
     driver_pools: bool,
@@ -81,6 +82,11 @@ impl Builder {
     /// With `false`, cannot make pages in host memory, like an old driver.
     pub fn host_pages(self, host_pages: bool) -> Self {
         Self { host_pages, ..self }
+    }
+
+    /// With `true`, copies directly from other mocks that have it too.
+    pub fn peer_access(self, peer_access: bool) -> Self {
+        Self { peer_access, ..self }
     }
 
     /// With `false`, offers the runtime no streams, like a simple DMA engine.
@@ -155,6 +161,7 @@ impl Device {
             seed: 0,
             virtual_memory: true,
             host_pages: true,
+            peer_access: false,
             streams: true,
             pinned_memory: true,
             driver_pools: true,
@@ -258,6 +265,31 @@ unsafe impl DeviceMemory for Device {
 
     fn driver_pools(&self) -> Option<&dyn DriverPools> {
         self.settings.driver_pools.then_some(self)
+    }
+
+    fn enable_peer_access(&self, peer: &dyn DeviceMemory) -> DeviceResult<bool> {
+        let peer = (peer as &dyn std::any::Any).downcast_ref::<Self>();
+        Ok(self.settings.peer_access
+            && self.settings.streams
+            && peer.is_some_and(|peer| peer.settings.peer_access))
+    }
+
+    /// The peer is read at once, and reports any work that still writes there.
+    unsafe fn copy_from_peer(
+        &self,
+        stream: &dyn DeviceStream,
+        to: u64,
+        (peer, from): (&dyn DeviceMemory, u64),
+        len: u64,
+    ) -> DeviceResult<()> {
+        let own = (stream as &dyn std::any::Any).downcast_ref::<Stream>();
+        let why = "there is no peer access";
+        let own = own.filter(|_| self.enable_peer_access(peer) == Ok(true));
+        let own = own.ok_or(tightfit_core::DeviceError::new(DeviceErrorKind::Failed, why))?;
+        let mut bytes = vec![0; len as usize];
+        // SAFETY: the caller's contract.
+        unsafe { peer.read(from, &mut bytes) }?;
+        own.launch("peer copy", move |memory| memory.write(to, &bytes))
     }
 
     fn usage(&self) -> Option<Usage> {

@@ -53,14 +53,14 @@ pub use bytemuck::Pod;
 #[doc(hidden)]
 pub use debug::explain;
 pub use debug::explain::{Explanation, Verdict};
-pub use handles::buffer::Buffer;
+pub use handles::buffer::{Buffer, View, ViewMut};
 #[doc(hidden)]
 pub use handles::lease::Lease;
 pub use handles::private::PrivatePool;
 pub use handles::stream::Stream;
 pub use handles::tag::{Contents, Tag};
 pub use host::{HostBuffer, HostPool, HostPools, HostPoolsBuilder, HostStats};
-pub use pool::Stats;
+pub use pool::{Counters, Stats};
 #[doc(hidden)]
 pub use pool::{Extent, ExtentState};
 pub use runtime::Runtime;

@@ -20,7 +20,7 @@ const FOLDERS: [&str; 13] = [
     "framework",
 ];
 
-const CUDA_MODULES: [&str; 14] = [
+const CUDA_MODULES: [&str; 15] = [
     "error",
     "stub",
     "library",
@@ -32,6 +32,7 @@ const CUDA_MODULES: [&str; 14] = [
     "pool",
     "device",
     "platform",
+    "pointer",
     "buffer",
     "view",
     "stream",

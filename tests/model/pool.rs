@@ -28,6 +28,7 @@ struct World {
     ceiling: u64,
     /// Whether it is best-fit without guards, for which the model knows every figure.
     is_plain: bool,
+    is_paged: bool,
     overflow: u64,
     /// None, or two.
     tags: Vec<Tag>,
@@ -101,6 +102,7 @@ impl World {
         Self {
             tags: names.iter().map(|name| runtime.tag(name).unwrap()).collect(),
             overflow,
+            is_paged,
             gpu,
             runtime,
             ceiling,
@@ -196,6 +198,11 @@ impl World {
         let made = self.attempt(fault, || match (how % 8, &self.private) {
             (0, Some(pool)) => Ok((pool.allocate_aligned(stream, size, align)?, None)),
             (0..4, _) => Ok((stream.allocate_aligned(size, align)?, None)),
+            (7, _) if self.is_paged => {
+                let mut buffer = stream.growable(1 << 17)?;
+                buffer.resize(size as usize)?;
+                Ok((buffer.address_for_write(stream)?, Some(buffer)))
+            }
             _ => {
                 let mut buffer = stream.uninit(size as usize)?;
                 Ok((buffer.address_for_write(stream)?, Some(buffer)))
@@ -218,8 +225,22 @@ impl World {
         check(stream, block);
     }
 
-    fn rewrite(&mut self, stream: &Stream, index: usize) {
+    /// A growable buffer gets the new size, and any buffer may be written in two halves.
+    fn rewrite(&mut self, stream: &Stream, index: usize, (size, fault): (u64, Option<u8>)) {
         self.serial += 1;
+        if let Some(mut buffer) = self.live[index].buffer.take() {
+            if buffer.max_len() > buffer.len() {
+                self.attempt(fault, || buffer.resize(size as usize));
+            }
+            let len = buffer.len();
+            if size.is_multiple_of(2) {
+                let (mut left, mut right) = buffer.as_view_mut().split_at(len / 2).unwrap();
+                left.fill_bytes(&self.streams[0], 1)
+                    .and(right.fill_bytes(&self.streams[1], 2))
+                    .unwrap();
+            }
+            (self.live[index].size, self.live[index].buffer) = (len as u64, Some(buffer));
+        }
         let block = &mut self.live[index];
         if let Some(buffer) = &mut block.buffer {
             buffer.address_for_write(stream).unwrap();
@@ -306,7 +327,7 @@ impl World {
             (3, _, Some(graph)) => self.graphs[graph].0.launch().unwrap(),
             (4 | 5, _, Some(graph)) => drop(self.graphs.swap_remove(graph)),
             (6..=8, Some(index), _) => self.read(stream, &self.live[index]),
-            (9, Some(index), _) => self.rewrite(stream, index),
+            (9, Some(index), _) => self.rewrite(stream, index, (size, fault)),
             (10..=19, Some(index), _) => self.free(index, fault),
             (20, ..) if c < 64 => self.runtime.give_shard(stream),
             (21, ..) if !self.tags.is_empty() => self.nap(tag, b, fault),

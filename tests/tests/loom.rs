@@ -524,3 +524,21 @@ fn a_write_against_a_rebalance() {
         });
     });
 }
+
+#[test]
+fn a_regrowth_against_a_trim() {
+    explore_within(2, || {
+        on_pool(
+            2,
+            |builder| builder,
+            |a, _| {
+                let (mut cache, runtime) = (a.growable::<u8>(2 * PAGE).unwrap(), a.runtime());
+                cache.resize(2 * PAGE).and_then(|()| a.fill_bytes(&mut cache, 1)).unwrap();
+                cache.resize(PAGE).unwrap();
+                let trimmer = spawn(move || runtime.trim().unwrap());
+                cache.resize(2 * PAGE).and_then(|()| a.fill_bytes(&mut cache, 2)).unwrap();
+                trimmer.join().unwrap();
+            },
+        );
+    });
+}

@@ -27,6 +27,8 @@ pub(crate) enum Owner {
     Buffer,
     /// Like `Raw`, and counted in the framework's account as well.
     Framework,
+    /// A buffer with a range of its own.
+    Growable,
 }
 
 /// What is kept with a taken chunk.

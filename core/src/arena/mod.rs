@@ -10,11 +10,13 @@
 //! | `lists`, `holes`, `stitch` | Free memory: by lane, as runs, and as the pieces of a view |
 //! | `source`, `paged`, `regions`, `kind` | What each kind of allocator does about a miss |
 //! | `overflow`, `forecast`, `residency` | What a request lacks, on the host; which blocks go there; pages that change sides |
+//! | `growable` | Blocks that grow in place |
 //! | `slack`, `page_size`, `headroom` | What time is traded for what memory |
 
 #![forbid(unsafe_code)]
 
 mod forecast;
+mod growable;
 mod headroom;
 mod holes;
 mod kind;
@@ -64,6 +66,7 @@ pub(crate) struct Arena {
     /// What the size of new pages follows.
     largest_request: u64,
     peak_before_trim: u64,
+    pub growables: growable::Growables,
     holes: holes::Holes,
     moves: slack::MoveBudget,
     pub headroom: headroom::Headroom,
@@ -149,8 +152,13 @@ impl Arena {
     /// source does not `split`, the claim has all of their chunk.
     pub fn take_at(&mut self, addr: u64, want: &Want, split: bool) -> Option<ChunkId> {
         let wanted = Span { start: addr, end: addr.checked_add(want.size)? };
-        let holds = |id: ChunkId| self.heap()[id].span().intersect(wanted) == wanted;
-        let (first, tier) = self.lists.chunks(want.lane, want.size).find(|&(id, _)| holds(id))?;
+        let (heap, lists) = (self.heap(), self.lists.lanes[want.lane].lists);
+        let (first, tier) =
+            self.lists.chunks(want.lane, 0).find(|&(id, _)| heap[id].span().contains(addr))?;
+        // Pages that have changed sides leave a run of chunks in several tiers.
+        let next =
+            |&id: &ChunkId| Some(heap[id].next).filter(|&next| lists.contains(&heap[next].list));
+        successors(Some(first), next).find(|&id| heap[id].span().end >= wanted.end)?;
         let span = if split { wanted } else { self.heap()[first].span() };
         let id = self.lists.take(Hole { span, first, tier });
         self.claim_for(id, want);
@@ -213,7 +221,7 @@ impl Arena {
     /// Frees what a claim at its home address has beyond `size`, which no work has used for it.
     pub fn shrink(&mut self, id: ChunkId, size: u64) {
         let (whole, header) = (self.lists.heap[id].size, self.lists.heap[id].header);
-        if whole > size && header.piece == ChunkId::NONE {
+        if whole > size && header.piece == ChunkId::NONE && header.owner != Owner::Growable {
             let rest = self.lists.heap.split(id, size);
             *self.lists.heap.header_mut(rest) = header;
             self.give_sorted(rest, header.lane, self.lists.lanes[header.lane].ticket());
@@ -305,8 +313,10 @@ impl Arena {
     pub fn audit(&self, claims: &[ChunkId], is_all: bool) -> Result<(), &'static str> {
         self.lists.audit()?;
         let (heap, views) = (&self.lists.heap, &self.table.views);
-        let (mut bytes, mut in_views) = (0, 0);
-        for claim in claims.iter().map(|&id| &heap[id]) {
+        let (mut bytes, mut in_views) = (self.growables.mapped(), 0);
+        for claim in
+            claims.iter().map(|&id| &heap[id]).filter(|c| c.header.owner != Owner::Growable)
+        {
             let pieces = successors(claim.header.piece.get(), |&id| heap[id].header.piece.get());
             let size = pieces.clone().map(|id| heap[id].size).reduce(|a, b| a + b);
             let mut at = claim.span().end - size.unwrap_or(claim.size);

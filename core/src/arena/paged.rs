@@ -22,6 +22,8 @@ const SMALL_SHARE: u64 = 128;
 /// Trims leave gaps between the blocks that stay, so a range is larger than the ceiling. Should it run
 /// out all the same, another is added.
 const RANGE_FACTOR: u64 = 4;
+/// The cap on host pages may be far above any need, and counts as this much at most.
+const HOST_RANGE_GRANULES: u64 = 1 << 15;
 
 pub(crate) struct Paged {
     pub granule: u64,
@@ -75,7 +77,11 @@ impl Paged {
         room.step(least, || {
             let Some(id) = vacancy else {
                 let wanted = match tier {
-                    Tier::Large | Tier::Host => room.ceiling * RANGE_FACTOR,
+                    Tier::Large => room.ceiling * RANGE_FACTOR,
+                    Tier::Host => {
+                        room.ceiling.min(HOST_RANGE_GRANULES.saturating_mul(self.granule))
+                            * RANGE_FACTOR
+                    }
                     Tier::Small => room.ceiling / RANGE_FACTOR,
                 };
                 return Step::Range { least, wanted: round_up(wanted, self.granule), tier };
@@ -174,7 +180,7 @@ impl Source for Paged {
     }
 
     fn release_clean(&self, arena: &mut Arena) {
-        arena.release_clean_pages(Residency::Device, self.granule);
+        arena.release_clean_pages(Residency::Device, self.granule, u64::MAX);
     }
 
     fn paged(&self) -> Option<&Self> {

@@ -6,7 +6,7 @@ use super::{Arena, Paged};
 use crate::base::addr::{QUANTUM, Span, round_up, round_up_size};
 use crate::heap::ChunkId;
 use crate::order::lanes::{CLEAN, LaneId};
-use crate::vm::{Page, Tier};
+use crate::vm::{Page, Residency, Tier};
 
 /// What a request needs of an arena.
 #[derive(Clone, Copy, Default)]
@@ -24,6 +24,8 @@ pub(crate) struct Want {
     pub has_margins: bool,
     /// This much of it is to go to the host even if the device has room.
     pub on_host: u64,
+    /// The address of a growable block that is to have `bytes`, and lacks `size` for that.
+    pub extends: Option<u64>,
 }
 
 impl Want {
@@ -86,6 +88,8 @@ pub(crate) enum Step {
     Range { least: u64, wanted: u64, tier: Tier },
     /// Pages for a chunk that is taken out of the vacant lane.
     Pages { chunk: ChunkId, span: Span, page_size: u64, tier: Tier },
+    /// Pages at the end of the growable block at `addr`.
+    Extend { addr: u64, span: Span, page_size: u64, residency: Residency },
     /// A view, in which the block starts at `offset`. The chain of its pieces is taken.
     View { pages: Vec<Page>, offset: u64, piece: ChunkId },
     /// A region for this lane.

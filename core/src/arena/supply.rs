@@ -62,15 +62,20 @@ impl Arena {
         }
     }
 
-    /// Queues the release of the clean pages in one kind of memory. None is smaller than `least`.
-    pub fn release_clean_pages(&mut self, residency: Residency, least: u64) {
+    /// Queues the release of the clean pages in one kind of memory, until that is `most` bytes. None is
+    /// smaller than `least`.
+    pub fn release_clean_pages(&mut self, residency: Residency, least: u64, mut most: u64) {
         let clean =
             self.lists.chunks(CLEAN, least).filter(|(_, tier)| tier.residency() == residency);
-        Vec::from_iter(clean).into_iter().for_each(|(id, tier)| self.release_pages_in(id, tier));
+        for (id, tier) in Vec::from_iter(clean) {
+            most = most.saturating_sub(self.release_pages_in(id, tier, most));
+        }
     }
 
-    fn release_pages_in(&mut self, id: ChunkId, tier: Tier) {
-        let span = self.table.pages().inner(self.lists.heap[id].span());
+    fn release_pages_in(&mut self, id: ChunkId, tier: Tier, most: u64) -> u64 {
+        let all = self.table.pages().inner(self.lists.heap[id].span());
+        let last = Span { start: all.end.saturating_sub(most).max(all.start), ..all };
+        let span = self.table.pages().outer(last).intersect(all);
         if span.len() > 0 {
             self.small_bytes -= if tier == Tier::Small { span.len() } else { 0 };
             self.table.release_pages(span);
@@ -78,6 +83,7 @@ impl Arena {
             let hole = Hole { span, first: id, tier: self.table.tier_at(span.start) };
             self.table.enqueue([Release::Addresses(self.lists.take(hole))]);
         }
+        span.len()
     }
 
     /// Queues the release of every region in which all is clean or uncarved, in chunks of at least `least`.

@@ -84,6 +84,14 @@ pub enum Error {
     Abandoned,
     /// The future was polled again after it had given its result.
     AlreadyTaken,
+    /// A growable buffer cannot have this many elements.
+    #[non_exhaustive]
+    PastMaximum {
+        /// The length asked for.
+        len: usize,
+        /// The most that it was made for.
+        max_len: usize,
+    },
     /// The memory [sleeps](crate::Tag::sleep).
     #[non_exhaustive]
     Asleep {
@@ -159,6 +167,12 @@ impl fmt::Display for Error {
             Self::Closed => f.write_str("the queue is closed"),
             Self::Abandoned => f.write_str("the queue is closed, because its other side panicked"),
             Self::AlreadyTaken => f.write_str("the result was taken already"),
+            Self::PastMaximum { len, max_len } => {
+                write!(
+                    f,
+                    "cannot grow to {len} elements: the buffer was made for at most {max_len}"
+                )
+            }
             Self::Asleep { tag: Some(tag) } => write!(f, "the tag {tag} is asleep: wake it first"),
             Self::Asleep { tag: None } => f.write_str("the pool is asleep: wake it first"),
         }

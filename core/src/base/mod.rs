@@ -11,6 +11,7 @@ pub(crate) mod report;
 pub(crate) mod shape;
 pub(crate) mod sync;
 pub(crate) mod tally;
+pub(crate) mod task;
 pub(crate) mod text;
 pub(crate) mod wait;
 

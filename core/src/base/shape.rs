@@ -26,13 +26,15 @@ pub enum ElementType {
     Bf16,
     F32,
     F64,
+    F8E4M3,
+    F8E5M2,
 }
 
 impl ElementType {
     /// The bytes of one element.
     pub fn size(self) -> u64 {
         match self {
-            Self::Bool | Self::U8 | Self::I8 => 1,
+            Self::Bool | Self::U8 | Self::I8 | Self::F8E4M3 | Self::F8E5M2 => 1,
             Self::U16 | Self::I16 | Self::F16 | Self::Bf16 => 2,
             Self::U32 | Self::I32 | Self::F32 => 4,
             Self::U64 | Self::I64 | Self::F64 => 8,
@@ -46,8 +48,8 @@ impl fmt::Display for ElementType {
     }
 }
 
-/// A Rust type that can be an array's element: the integers and floats, and with the feature `half`
-/// that crate's `f16` and `bf16`. Arrays of the other types are reached as bytes.
+/// A Rust type that can be an array's element: the integers and floats, and with the features `half`
+/// and `float8` those crates' types. Arrays of the other types are reached as bytes.
 pub trait Element: Pod + super::Sealed {
     /// Which it is.
     const TYPE: ElementType;
@@ -65,6 +67,8 @@ macro_rules! elements {
 elements!(u8 => U8, u16 => U16, u32 => U32, u64 => U64, i8 => I8, i16 => I16, i32 => I32, i64 => I64, f32 => F32, f64 => F64);
 #[cfg(feature = "half")]
 elements!(half::f16 => F16, half::bf16 => Bf16);
+#[cfg(feature = "float8")]
+elements!(float8::F8E4M3 => F8E4M3, float8::F8E5M2 => F8E5M2);
 
 /// An array's element type and dimensions. It displays like `f32[2, 3]`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

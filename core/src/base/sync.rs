@@ -224,14 +224,15 @@ impl Hook {
     pub fn run<T>(self, hook: impl FnOnce() -> T) -> T {
         let was_inside = self.flag(|inside| inside.swap(true, AcqRel));
         let _leave = OnDrop(|| self.flag(|inside| inside.store(was_inside, Release)));
-        hook()
+        super::task::outside(hook)
     }
 }
 
 /// Runs a user's code that work of ours must outlive. The panic hook has reported any panic.
 pub(crate) fn catch_panic<T>(code: impl FnOnce() -> T) -> Option<T> {
     #[cfg(feature = "std")]
-    return std::panic::catch_unwind(core::panic::AssertUnwindSafe(code)).ok();
+    return std::panic::catch_unwind(core::panic::AssertUnwindSafe(|| super::task::outside(code)))
+        .ok();
     #[cfg(not(feature = "std"))]
     Some(code())
 }

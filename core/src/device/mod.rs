@@ -133,6 +133,30 @@ pub unsafe trait DeviceMemory: Any + Send + Sync {
         None
     }
 
+    /// Lets this device's streams read the memory of `peer`, now and from now on, if the two have a direct
+    /// path. Returns whether they do. It is asked before every such copy.
+    fn enable_peer_access(&self, peer: &dyn DeviceMemory) -> DeviceResult<bool> {
+        let _ = peer;
+        Ok(false)
+    }
+
+    /// Queues on one of its streams a copy from an address of a peer.
+    ///
+    /// # Safety
+    ///
+    /// Access to the peer is enabled, and no unfinished work writes the bytes there. The rest is as for
+    /// [`DeviceStream::copy`], which is what this default calls.
+    unsafe fn copy_from_peer(
+        &self,
+        stream: &dyn DeviceStream,
+        to: u64,
+        from: (&dyn DeviceMemory, u64),
+        len: u64,
+    ) -> DeviceResult<()> {
+        // SAFETY: the caller's contract.
+        unsafe { stream.copy(to, from.1, len) }
+    }
+
     /// The backend's own count, if it keeps one.
     fn usage(&self) -> Option<Usage> {
         None

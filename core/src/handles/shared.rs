@@ -56,12 +56,46 @@ impl Shared {
     /// Serves what the warm path could not.
     #[inline(never)]
     pub fn allocate_fully(&self, request: Request<'_>, caller: Caller) -> Result<u64> {
-        let (requested, on_host) = (request.bytes, Cell::new(0));
-        let request = Request { first_overflow: Some(&on_host), ..request };
-        let allocated = match self.inspection() {
+        self.reporting(request, caller, |request| match self.inspection() {
             None => self.pool.allocate(&request),
             Some(inspection) => inspection.allocate(request, caller),
-        };
+        })
+    }
+
+    pub fn open_growable(&self, request: Request<'_>, caller: Caller) -> Result<u64> {
+        let note = self.inspection().and_then(|inspection| inspection.site_note(caller));
+        self.pool.open_growable(&request, note)
+    }
+
+    /// For the growable block with this address and size. See [`Pool::resize`].
+    pub fn resize(
+        &self,
+        (addr, size): (u64, u64),
+        request: Request<'_>,
+        users: Option<Users>,
+        caller: Caller,
+    ) -> Result<()> {
+        self.reporting(request, caller, |request| match self.inspection() {
+            None => self.pool.resize(addr, &request, users),
+            Some(inspection) => inspection.resize((addr, size), request, users),
+        })
+    }
+
+    pub fn drop_growable(&self, addr: u64, tag: TagId, users: Users) {
+        self.inspection().inspect(|inspection| inspection.log_drop(addr));
+        self.pool.drop_growable(addr, tag, users);
+    }
+
+    /// Serves a request, and tells of the first overflow, or of what holds the memory.
+    #[inline(always)]
+    fn reporting<T>(
+        &self,
+        request: Request<'_>,
+        caller: Caller,
+        serve: impl FnOnce(Request<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let (requested, on_host) = (request.bytes, Cell::new(0));
+        let allocated = serve(Request { first_overflow: Some(&on_host), ..request });
         if on_host.get() > 0 {
             let (on_host, site) = (on_host.get().min(requested), self.reporter.site(caller));
             self.reporter.report(&Report::Overflow(Overflow { requested, on_host, site }));

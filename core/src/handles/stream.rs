@@ -9,10 +9,10 @@ use bytemuck::Pod;
 
 use crate::arena::Owner;
 use crate::base::addr::QUANTUM;
-use crate::base::error::{Error, Result, same_length};
+use crate::base::error::{Error, Result};
 use crate::base::report::Caller;
 use crate::device::DeviceStream;
-use crate::handles::buffer::{Access, Buffer};
+use crate::handles::buffer::Buffer;
 use crate::handles::shared::Shared;
 use crate::handles::tag::Tag;
 use crate::order::gate::Pass;
@@ -50,22 +50,12 @@ impl Stream {
 
     /// Queues setting every byte of a buffer.
     pub fn fill_bytes<T: Pod>(&self, to: &mut Buffer<T>, byte: u8) -> Result<()> {
-        let (stream, size) = (&self.timeline.stream, to.size());
-        // SAFETY: `queue_on` orders this stream for the buffer.
-        to.queue_on(self, Access::Write, |addr| Ok(unsafe { stream.fill(addr, size, byte) }?))
+        to.as_view_mut().fill_bytes(self, byte)
     }
 
     /// Queues a copy between two buffers of the same length.
     pub fn copy<T: Pod>(&self, to: &mut Buffer<T>, from: &Buffer<T>) -> Result<()> {
-        same_length(from.len(), to.len())?;
-        let (stream, size) = (&self.timeline.stream, to.size());
-        self.check_runtime(&to.stream().shared)?;
-        from.queue_on(self, Access::Read, |source| {
-            to.queue_on(self, Access::Write, |target| {
-                // SAFETY: `queue_on` orders this stream for both buffers, and two never overlap.
-                Ok(unsafe { stream.copy(target, source, size) }?)
-            })
-        })
+        to.as_view_mut().copy_from(self, from.as_view())
     }
 }
 
@@ -167,6 +157,11 @@ impl Stream {
     /// The same stream, but all that is allocated through this handle carries `tag`.
     pub fn tagged(&self, tag: &Tag) -> Result<Self> {
         self.check_runtime(&tag.shared).map(|()| Self { tag: tag.id, ..self.clone() })
+    }
+
+    /// How often what this handle allocated has been discarded. `None` while it sleeps.
+    pub(crate) fn era(&self) -> Option<u64> {
+        self.shared.pool.tag(self.tag).gate.era()
     }
 
     /// Work on memory that this handle allocated is queued while the pass is held.

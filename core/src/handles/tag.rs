@@ -5,7 +5,7 @@ use core::fmt;
 
 use crate::base::error::Result;
 use crate::handles::shared::Shared;
-use crate::pool::{Stats, TagId, check_name};
+use crate::pool::{Counters, Stats, TagId, check_name};
 
 /// What becomes of the bytes of memory that goes to sleep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +42,11 @@ impl Tag {
         self.shared.pool.tag_stats(self.id)
     }
 
+    /// Its part of the runtime's [counters](crate::Runtime::counters).
+    pub fn counters(&self) -> Counters {
+        self.shared.pool.counters(Some(self.id))
+    }
+
     /// With [overflow](crate::RuntimeBuilder::overflow), a cold tag gets only the device memory that the
     /// rest has not needed since the last trim. That holds for its new blocks at once, and for its live
     /// ones from the next [`rebalance`](crate::Runtime::rebalance).
@@ -63,7 +68,8 @@ impl Tag {
     /// # Safety
     ///
     /// From this call until the wake, nothing is queued that reaches the tag's memory by its address: no
-    /// kernel, graph launch or library call, such as cuBLAS. No other process has it mapped.
+    /// kernel, graph launch or library call, such as cuBLAS. No other GPU's work on it is unfinished, no other
+    /// process has it mapped, and no library has it registered, as NCCL may.
     pub unsafe fn sleep(&self, contents: Contents) -> Result<()> {
         // SAFETY: the caller's contract.
         unsafe { self.shared.sleep(Some(self.id), contents == Contents::Keep) }

@@ -5,13 +5,29 @@
 
 use core::task::Poll;
 
-use crate::base::sync::Lock;
+use crate::base::sync::{Hook, Lock};
 use crate::base::wait::{Waiters, block_on};
+
+/// Changes the count of this thread's passes, and returns it if it is known.
+fn count_passes(change: isize) -> Option<isize> {
+    #[cfg(all(feature = "std", not(loom)))]
+    {
+        std::thread_local!(static HELD: core::cell::Cell<isize> = const { core::cell::Cell::new(0) });
+        HELD.set(HELD.get() + change);
+        Some(HELD.get())
+    }
+    #[cfg(not(all(feature = "std", not(loom))))]
+    None.and(Some(change))
+}
+
+fn may_hold_pass() -> bool {
+    count_passes(0) != Some(0)
+}
 
 #[derive(Default)]
 struct State {
     passes: usize,
-    /// It is closed from when there is no pass. A thread that has one may need a second.
+    /// Only a thread that has a pass gets another, which it may need to finish.
     is_closing: bool,
     is_asleep: bool,
     era: u64,
@@ -21,7 +37,7 @@ struct State {
 impl State {
     /// `None` while it is closed. Then whether a pass was given, with its era.
     fn admit(&mut self) -> Option<Option<u64>> {
-        (!self.is_closing || self.passes > 0).then(|| {
+        (!self.is_closing || (self.passes > 0 && may_hold_pass())).then(|| {
             self.passes += usize::from(!self.is_asleep);
             (!self.is_asleep).then_some(self.era)
         })
@@ -42,10 +58,17 @@ impl Gate {
         self.0.with(|state| state.is_asleep)
     }
 
-    /// Waits while it is closed. `None` if it is asleep.
+    /// `None` while it sleeps.
+    pub fn era(&self) -> Option<u64> {
+        self.0.with(|state| (!state.is_asleep).then_some(state.era))
+    }
+
+    /// Waits while it is closed. `None` if it is asleep, or for a visitor, whose thread has closed it.
     pub fn enter(&self) -> Option<Pass<'_>> {
-        let era = self.0.with(State::admit).unwrap_or_else(|| self.wait_for(State::admit));
-        era.map(|era| Pass { gate: self, era })
+        let wait = || if Hook::Visitor.is_running() { None } else { self.wait_for(State::admit) };
+        let era = self.0.with(State::admit).unwrap_or_else(wait)?;
+        count_passes(1);
+        Some(Pass { gate: self, era })
     }
 
     /// Runs `section` while there is no pass. Who wants one waits.
@@ -93,6 +116,7 @@ impl Gate {
 
 impl Drop for Pass<'_> {
     fn drop(&mut self) {
+        count_passes(-1);
         self.gate.change(|state| state.passes -= 1);
     }
 }

@@ -14,6 +14,7 @@ use core::sync::atomic::{AtomicU8, AtomicU32};
 
 use crate::base::error::{Error, Result};
 use crate::base::sync::{Counter, Lock};
+use crate::base::task;
 use crate::device::{DeviceEvent, DeviceStream, GraphToken};
 use crate::order::external;
 
@@ -240,6 +241,9 @@ impl Fence {
     /// Blocks the host.
     pub fn synchronize(&self) -> Result<()> {
         if let Some((ticket, event)) = self.timeline.event_for(self.ticket)? {
+            if task::declines(|| event.is_complete() == Ok(false)) {
+                return Err(Error::WouldBlock);
+            }
             event.synchronize()?;
             self.timeline.advance_to(ticket);
         }
@@ -267,6 +271,28 @@ pub(crate) fn unless_capturing(wait: Result<()>) -> Result<bool> {
     match wait {
         Err(Error::Capturing) => Ok(false),
         other => other.map(|()| true),
+    }
+}
+
+/// Who besides its own stream may still use a block that is being freed.
+#[derive(Default)]
+pub(crate) struct Users {
+    pub fences: Vec<Fence>,
+    pub graphs: Vec<Capture>,
+}
+
+impl Users {
+    pub fn is_empty(&self) -> bool {
+        self.fences.is_empty() && self.graphs.is_empty()
+    }
+
+    pub fn has_graph(&self) -> bool {
+        self.graphs.iter().any(Capture::is_alive)
+    }
+
+    /// By what is known already.
+    pub fn are_done(&self) -> bool {
+        !self.has_graph() && self.fences.iter().all(Fence::is_done)
     }
 }
 

@@ -82,10 +82,15 @@ impl Pool {
         if self.barrier.0.get().is_none() {
             return Ok(());
         }
-        let (lanes, has_old_views) = shard.with(|shard| {
-            (shard.close_kept_frees(), shard.arena.table.views.oldest_fences().is_some())
+        let (lanes, has_more) = shard.with(|shard| {
+            let has_spare =
+                shard.arena.spare_users().any(|users| !users.are_done() && !users.has_graph());
+            (
+                shard.close_kept_frees(),
+                has_spare || shard.arena.table.views.oldest_fences().is_some(),
+            )
         });
-        if (lanes.is_empty() && !has_old_views) || !self.synchronize_device()? {
+        if (lanes.is_empty() && !has_more) || !self.synchronize_device()? {
             return Ok(());
         }
         shard.with(|Shard { arena, .. }| {

@@ -14,7 +14,7 @@ use crate::base::addr::raise;
 use crate::base::report::{Allocation, Site};
 use crate::base::sync::Counter;
 use crate::heap::{ChunkId, ensure};
-use crate::order::timeline::Timeline;
+use crate::order::timeline::{Fence, Timeline};
 
 /// A shard takes this many ids at a time.
 const ID_RANGE: u64 = 1024;
@@ -155,6 +155,18 @@ impl Blocks {
         addr
     }
 
+    /// Changes the bytes of a growable block.
+    pub fn resize(&mut self, arena: &mut Arena, addr: u64, bytes: u64) {
+        let Some(id) = arena.unregister(addr, |_| true) else { return };
+        let (old, size) = (&arena.heap()[id], self.size_for(bytes));
+        self.in_use.now -= self.size_for(old.word());
+        self.requested.now -= old.word();
+        self.in_use.add(size);
+        self.requested.add(bytes);
+        raise(&mut self.largest, size);
+        arena.register(id, old.stamp, bytes, old.header);
+    }
+
     /// Ends a block's life. Returns its claim, and the size that it counted as.
     pub fn dismiss(
         &mut self,
@@ -192,6 +204,11 @@ impl Blocks {
     pub fn extra_mut(&mut self, arena: &mut Arena, id: ChunkId) -> &mut Extra {
         arena.leave_warm_path(id);
         self.extras.entry(id).or_default()
+    }
+
+    /// A fence behind each stream that has marked a live block.
+    pub fn marked_streams(&self) -> Vec<Fence> {
+        self.extras.values().flat_map(|extra| &extra.users).map(Timeline::fence).collect()
     }
 
     /// For a dismissed block.

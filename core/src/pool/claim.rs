@@ -16,6 +16,7 @@ use crate::heap::ChunkId;
 use crate::order::lanes::LaneId;
 use crate::order::timeline::Timeline;
 
+#[derive(Clone, Copy)]
 pub(crate) struct Request<'a> {
     pub bytes: u64,
     pub align: u64,
@@ -80,7 +81,16 @@ impl Pool {
         let (shard, chunk, address) = loop {
             let bytes = requested_size.saturating_add(before + after + spare);
             let size = rounding.apply(bytes);
-            let want = Want { size, bytes, align: asked, lane, is_private, has_margins, on_host };
+            let want = Want {
+                size,
+                bytes,
+                align: asked,
+                lane,
+                is_private,
+                has_margins,
+                on_host,
+                extends: None,
+            };
             if let Some(address) = request.address {
                 tag.check_awake()?;
                 break (home, self.claim_at(home, address, &want)?, address);
@@ -135,6 +145,18 @@ impl Pool {
             let sizes = (facts.requested_size, facts.allocated_size);
             blocks.admit(arena, (chunk, header), sizes, &self.id_ranges)
         })
+    }
+
+    /// Lets a live block come back by another door.
+    pub fn change_owner(&self, addr: u64, from: Owner, to: Owner) -> Result<()> {
+        let changed = self.shards.search(|Shard { arena, .. }| {
+            let id = arena.unregister(addr, |header| header.owner == from)?;
+            let (chunk, old) = (&arena.heap()[id], arena.heap()[id].header);
+            let header = Header { owner: to, plain_owner: old.plain_owner.and(Some(to)), ..old };
+            arena.register(id, chunk.stamp, chunk.word(), header);
+            Some(())
+        });
+        changed.map(drop).ok_or(Error::UnknownAddress(addr))
     }
 
     pub fn cancel(&self, claim: Claim<'_>) {

@@ -113,8 +113,8 @@ impl Config {
         let paged = choices.kind == AllocatorKind::BestFit
             && choices.virtual_memory != Some(false)
             && device.virtual_memory().is_some();
-        let has_host_pages =
-            paged && device.virtual_memory().and_then(|vm| vm.host_pages()).is_some();
+        let host_pages = device.virtual_memory().filter(|_| paged).and_then(|vm| vm.host_pages());
+        let has_host_pages = host_pages.is_some();
         if choices.overflow > 0 && !has_host_pages {
             let why = match paged {
                 true => "overflow needs host pages, which this device or driver does not have",
@@ -125,6 +125,14 @@ impl Config {
         if (1..granule).contains(&choices.overflow) {
             let (bytes, granule) = (ByteSize(choices.overflow), ByteSize(granule));
             return refuse(format!("an overflow of {bytes} holds nothing: a page has {granule}"));
+        }
+        if let Some(host) = host_pages.filter(|_| choices.overflow > 0) {
+            // A driver may describe host pages and yet make none.
+            let why = |error| format!("overflow needs host pages, but {error}");
+            let page =
+                host.create_host_page(granule).map_err(|e| Error::Unsupported(why(e).into()))?;
+            // SAFETY: it is new, and mapped nowhere.
+            unsafe { host.release_host_page(page, granule) }?;
         }
         choices.overflow = round_down(choices.overflow.min(MAX_CAPACITY), granule);
         let (quantum, slack) = (quantum.max(QUANTUM), choices.slack.unwrap_or_default());

@@ -8,29 +8,8 @@ use crate::arena::Arena;
 use crate::base::addr::WORTH_AN_EVENT;
 use crate::heap::ChunkId;
 use crate::order::lanes::LaneId;
-use crate::order::timeline::{Capture, Fence};
-
-/// Who besides its own stream may still use a block that is being freed.
-#[derive(Default)]
-pub(crate) struct Users {
-    pub fences: Vec<Fence>,
-    pub graphs: Vec<Capture>,
-}
-
-impl Users {
-    pub fn is_empty(&self) -> bool {
-        self.fences.is_empty() && self.graphs.is_empty()
-    }
-
-    pub fn has_graph(&self) -> bool {
-        self.graphs.iter().any(Capture::is_alive)
-    }
-
-    /// By what is known already.
-    pub fn are_done(&self) -> bool {
-        !self.has_graph() && self.fences.iter().all(Fence::is_done)
-    }
-}
+use crate::order::timeline::Fence;
+pub(crate) use crate::order::timeline::Users;
 
 pub(super) struct Entry {
     claim: ChunkId,

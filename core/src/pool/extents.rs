@@ -3,6 +3,7 @@
 use alloc::vec::Vec;
 
 use super::{Pool, Shard};
+use crate::arena::Owner;
 use crate::base::addr::Span;
 use crate::base::error::{Error, Result};
 use crate::order::lanes::{Lane, LaneId, PrivateKey};
@@ -34,7 +35,7 @@ pub enum ExtentState {
 impl Pool {
     pub fn extents(&self) -> Vec<Extent> {
         let mut extents = Vec::new();
-        self.shards.each(|Shard { arena, deferred, .. }| {
+        self.shards.each(|Shard { arena, blocks, deferred, .. }| {
             let (heap, lanes) = (arena.heap(), &arena.lists.lanes);
             let mut list = |span: Span, lane: LaneId, state| {
                 let private_pool = named_pool(&lanes[lane]);
@@ -42,7 +43,9 @@ impl Pool {
             };
             let live = heap.registered().map(|id| (id, ExtentState::Live));
             for (id, state) in live.chain(deferred.claims().map(|id| (id, ExtentState::Pending))) {
-                list(heap[id].span(), heap[id].header.lane, state);
+                let (chunk, is_growable) = (&heap[id], heap[id].header.owner == Owner::Growable);
+                let size = if is_growable { blocks.size_for(chunk.word()) } else { chunk.size };
+                (size > 0).then(|| list(Span::at(chunk.addr, size), chunk.header.lane, state));
             }
             for (lane, _) in lanes.all() {
                 arena.free_memory(lane).for_each(|span| list(span, lane, ExtentState::Free));

@@ -15,6 +15,7 @@ use super::{Pool, Request, Shard, TagId};
 use crate::arena::{Retention, Want};
 use crate::base::error::{Error, OutOfMemory, OutOfMemoryKind, Result};
 use crate::base::sync::{Hook, Lock};
+use crate::base::task::will_retry;
 use crate::heap::ChunkId;
 use crate::order::lanes::CLEAN;
 use crate::vm::regions::refuse_visitor;
@@ -70,7 +71,9 @@ impl Pool {
             let former = self.shards.own(request.timeline).filter(|_| may_be_merged);
             for (shard, lane) in [(shard, lane)].into_iter().chain(former) {
                 let (source, want) = (&self.config.source, Want { lane, ..want });
-                let is_open = |s: &Shard| !s.is_lost() && !s.is_asleep() && want.on_host == 0;
+                let is_open = |s: &Shard| {
+                    !s.is_lost() && !s.is_asleep() && want.on_host == 0 && want.extends.is_none()
+                };
                 let take = |s: &mut Shard| is_open(s).then(|| source.take(&mut s.arena, &want));
                 if let Some(claim) = shard.with(take).flatten() {
                     return Ok((shard, claim));
@@ -80,11 +83,12 @@ impl Pool {
             let mut attempt =
                 Attempt::new(self, shard, Want { lane, ..want })?.on(&*request.timeline.stream);
             self.tag(request.tag).check_awake()?;
-            if let Some(placed) = attempt.overflow_as_planned(request)? {
-                return Ok(placed);
-            }
+
             let (ceiling, mut before) = (attempt.ceiling(), (0, 0));
             if want.size <= ceiling + self.config.choices.overflow {
+                if let Some(placed) = attempt.overflow_as_planned(request)? {
+                    return Ok(placed);
+                }
                 for rung in LADDER {
                     if let Some(placed) = attempt.try_rung(rung, request)? {
                         return Ok(placed);
@@ -127,9 +131,13 @@ impl Pool {
                 }
                 #[cfg(feature = "std")]
                 if self.wait_for_free(before.1, &mut deadline) {
+                    self.count(request.tag, |counters| counters.waits += 1);
                     continue;
                 }
             }
+            self.count(request.tag, |counters| {
+                counters.failed_requests += u64::from(!will_retry())
+            });
             report.overflow_needed = attempt.overflow_needed();
             return Err(Error::OutOfMemory(Box::new(report)));
         }
@@ -165,7 +173,7 @@ impl Pool {
 
         let left =
             deadline.get_or_insert(Deadline::after(self.config.choices.patience)).remaining();
-        if left.is_zero() {
+        if crate::base::task::declines_until(self.config.choices.patience) || left.is_zero() {
             return false;
         }
         Deadline::after(left.min(RECHECK)).block_on(|waker| {
@@ -194,6 +202,9 @@ impl<'a> Attempt<'a, '_> {
                     arena.headroom.review(stats.in_use + size > short, stats.allocations);
                 });
                 pool.collect(shard, Scope::Except(lane), DEPTH)?;
+                if self.want.extends.is_none() {
+                    pool.release_spare(shard)?;
+                }
                 match retention {
                     Retention::UntilIdle if !is_captured()? => pool.release_idle()?,
                     Retention::None => pool.give_back(CLEAN).and_then(|()| pool.give_back(lane))?,
@@ -208,7 +219,10 @@ impl<'a> Attempt<'a, '_> {
             Borrow if retention == Retention::UntilTrim && !is_captured()? => {
                 return borrow(pool, shard, (lane, request.timeline), || self.place());
             }
-            Drain => pool.drain(shard).inspect(|()| _ = pool.retries.advance())?,
+            Drain => {
+                pool.drain(shard)?;
+                pool.count(request.tag, |counters| counters.waits += 1);
+            }
             Release => {
                 pool.release_all_clean(shard)?;
                 self.make_last_resort();

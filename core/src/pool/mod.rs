@@ -9,6 +9,7 @@
 //! | `blocks`, `stats`, `account`, `extents` | The table of live blocks, and what is read from it |
 //! | `streams`, `deferred`, `reclaim`, `barrier` | Which stream may reuse what, and when that changes |
 //! | `claim`, `ladder`, `place`, `failure` | The cold path: a request, what is tried for it, and why it failed |
+//! | `growable`, `counters` | Blocks that grow in place; figures for a metrics page |
 //! | `overflow` | When a request gets host pages |
 //! | `tags`, `sleep`, `rebalance` | Named parts of the pool, and changes of where live pages are |
 //! | `release` | Trims, and the end of a pool |
@@ -18,9 +19,11 @@ mod barrier;
 mod blocks;
 mod claim;
 mod config;
+mod counters;
 mod deferred;
 mod extents;
 mod failure;
+mod growable;
 mod ladder;
 mod overflow;
 mod place;
@@ -43,6 +46,7 @@ pub use account::Usage;
 pub(crate) use blocks::{Note, Record};
 pub(crate) use claim::{Detached, Request};
 pub(crate) use config::{Choices, Config};
+pub use counters::Counters;
 pub(crate) use deferred::Users;
 pub use extents::{Extent, ExtentState};
 use shard::Shard;
@@ -65,8 +69,7 @@ pub(crate) struct Pool {
     pub private_pools: Counter,
     /// How many ranges of allocation ids the shards have taken.
     id_ranges: Counter,
-    /// How often a request has had to wait on the host for frees.
-    retries: Counter,
+
     has_overflowed: AtomicBool,
     /// Held over a sleep, a wake or a rebalance, and taken before the turn.
     changing: Mutex<()>,
@@ -114,7 +117,7 @@ impl Pool {
         Ok(Self {
             private_pools: Counter::new(0),
             id_ranges: Counter::new(0),
-            retries: Counter::new(0),
+
             has_overflowed: AtomicBool::new(false),
             changing: Mutex::new(()),
             tags: Default::default(),
@@ -129,6 +132,10 @@ impl Pool {
 
     pub fn regions(&self) -> &Regions {
         &self.mapper.regions
+    }
+
+    pub fn has_driver_pool(&self) -> bool {
+        self.mapper.driver_pool().is_some()
     }
 
     fn ceiling(&self) -> u64 {

@@ -6,7 +6,7 @@ use super::ladder::Placed;
 use super::place::Attempt;
 use super::{Pool, Request, Shard, TagId};
 use crate::arena::{Forecast, Room, Want, with_margin};
-use crate::base::addr::round_down;
+use crate::base::addr::{MAX_CAPACITY, round_down};
 use crate::base::error::Result;
 use crate::base::sync::nanos;
 use crate::order::lanes::{CLEAN, VACANT};
@@ -51,7 +51,7 @@ impl Pool {
     /// forecast, if any.
     pub(super) fn foresee(&self, request: &Request<'_>, size: u64) -> (u64, Option<u64>) {
         let shard = self.shards.home(request.tag);
-        if self.config.choices.overflow == 0 || request.is_private {
+        if self.config.choices.overflow == 0 || request.is_private || size > MAX_CAPACITY {
             return (0, None);
         }
         if self.tag(request.tag).is_cold() {
@@ -93,6 +93,7 @@ impl Pool {
                     arena.lists.lanes.all().filter(|(_, lane)| lane.private_key().is_none());
                 let mut others = shared.filter(|&(id, _)| id != VACANT && !is_own(id));
                 deferred.bytes() > 0
+                    || arena.spare_users().any(|users| !users.has_graph())
                     || others.any(|(id, _)| arena.has_free_page(id, self.config.granule()))
             })
         })

@@ -9,7 +9,7 @@ use crate::base::sync::Lock;
 use crate::device::DeviceStream;
 use crate::heap::ChunkId;
 use crate::order::lanes::{CLEAN, LaneId, VACANT};
-use crate::vm::{Refusal, Release, Tier, Turn};
+use crate::vm::{Refusal, Release, Residency, Tier, Turn};
 
 /// One request in one shard, and what it has learnt of the device.
 #[derive(Clone, Copy)]
@@ -96,15 +96,18 @@ impl<'a, 'r> Attempt<'a, 'r> {
 
     fn plan(&mut self, has_turn: bool) -> Plan {
         self.room.reserved = self.pool.mapper.charged();
-        let paged = self.pool.config.source.paged().filter(|_| self.may_overflow);
-        let host = paged.map(|paged| (paged, self.host_room(has_turn)));
+        let host = self.may_overflow.then(|| self.host_room(has_turn));
         self.shard.with(|shard| {
             let (allocations, frees) = (shard.blocks.stats().allocations, shard.frees());
             let peak = shard.blocks.peak_with(self.want.size);
             let room = Room { has_turn, allocations, frees, peak, ..self.room };
-            match &host {
-                Some((paged, host)) => paged.overflow(&mut shard.arena, &self.want, &room, host),
-                None => self.pool.config.source.plan(&mut shard.arena, &self.want, &room),
+            let (source, arena, want) = (&self.pool.config.source, &mut shard.arena, &self.want);
+            match (source.paged(), want.extends, &host) {
+                (Some(paged), Some(addr), _) => {
+                    paged.extend(arena, addr, want, (&room, host.as_ref()))
+                }
+                (Some(paged), None, Some(host)) => paged.overflow(arena, want, &room, host),
+                _ => source.plan(arena, want, &room),
             }
         })
     }
@@ -115,7 +118,11 @@ impl<'a, 'r> Attempt<'a, 'r> {
         let mut plan = if self.room.is_last_resort { Plan::NeedsTurn } else { self.plan(false) };
         if matches!(plan, Plan::NeedsTurn) {
             self.pool.trim_other_shards(self.shard);
-            plan = self.pool.mapper.with_turn(|turn| self.take_steps(turn))?;
+            plan = self.pool.mapper.with_turn(|turn| {
+                let plan = self.take_steps(turn);
+                self.pool.bill(self.shard);
+                plan
+            })?;
         }
         let Plan::Claimed(claim) = plan else { return Ok(None) };
         self.await_side_stream(claim).map(|()| Some((self.shard, claim)))
@@ -135,13 +142,21 @@ impl<'a, 'r> Attempt<'a, 'r> {
         }
         loop {
             self.read_budget()?;
+            // Pages that are on their way out may still be mapped where a block grows.
+            if self.want.extends.is_some() {
+                self.pool.run_releases(turn, self.shard)?;
+            }
             let step = match self.plan(true) {
                 Plan::Step(step) => step,
                 other => return Ok(other),
             };
             let is_view = matches!(step, Step::View { .. });
             let is_block = matches!(step, Step::Block { .. });
-            let is_on_host = matches!(step, Step::Pages { tier: Tier::Host, .. });
+            let is_on_host = matches!(
+                step,
+                Step::Pages { tier: Tier::Host, .. }
+                    | Step::Extend { residency: Residency::Host, .. }
+            );
             let has_other_tier = matches!(step, Step::Range { tier: Tier::Small, .. });
             let Refusal { error, undo, granted, refused } = match self.take_step(turn, step) {
                 Ok(None) => {
@@ -196,6 +211,11 @@ impl<'a, 'r> Attempt<'a, 'r> {
                     },
                 )?;
                 shard.with(|shard| shard.arena.add_pages(chunk, pages, want));
+            }
+            Step::Extend { addr, span, page_size, residency } => {
+                // SAFETY: they are the block's addresses past its pages, and all releases have run.
+                let pages = unsafe { turn.map_new(span, page_size, residency) }?;
+                shard.with(|shard| shard.arena.add_to_growable(addr, pages));
             }
             Step::Region { size, lane } => {
                 self.room.has_grown = true;

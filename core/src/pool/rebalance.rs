@@ -69,6 +69,10 @@ impl Pool {
                     return Err(Error::Capturing);
                 }
                 self.mapper.with_turn(|turn| {
+                    // Whoever has registered the pages would go on using the old ones.
+                    if self.budget.with(|budget| budget.is_visited) {
+                        return Ok(0);
+                    }
                     // SAFETY: the device is idle, the gate is closed, and the caller vouches for the rest.
                     let of_shard =
                         |s| unsafe { self.migrate_shard(turn, s, to, stream, is_wanted) };

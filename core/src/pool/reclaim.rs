@@ -102,7 +102,8 @@ impl Pool {
 
     /// The same for all frees, after waiting for the work.
     pub(super) fn drain(&self, shard: &Lock<Shard>) -> Result<()> {
-        await_events(shard).and_then(|()| self.reclaim_behind_barrier(shard))
+        await_events(shard).and_then(|()| self.await_spare(shard))?;
+        self.reclaim_behind_barrier(shard)
     }
 }
 

@@ -29,6 +29,7 @@ impl Pool {
         let run = |&release| unsafe { self.mapper.release(release, None) }.map(|()| done += 1);
         let result = queue.iter().try_for_each(run);
         shard.with(|shard| shard.arena.finish_releases(done));
+        self.bill(shard);
         self.observe(result.map(|()| queue.iter().map(|release| release.device_bytes()).sum()))
     }
 
@@ -72,7 +73,7 @@ impl Pool {
     pub(super) fn release_from_host(&self, shard: &Lock<Shard>) -> Result<()> {
         self.mapper.with_turn(|_| {
             shard.with(|Shard { arena, is_discarded, .. }| {
-                arena.release_clean_pages(Residency::Host, self.config.granule());
+                arena.release_clean_pages(Residency::Host, self.config.granule(), u64::MAX);
                 if *is_discarded || arena.table.pages().absent() == 0 {
                     arena.table.release_backup();
                 }
@@ -83,8 +84,12 @@ impl Pool {
 
     /// Releases every page and region of the device that is wholly clean, and returns their bytes.
     pub(super) fn release_clean(&self, shard: &Lock<Shard>) -> Result<u64> {
+        self.poll_spare(shard)?;
         self.mapper.with_turn(|turn| {
-            shard.with(|shard| self.config.source.release_clean(&mut shard.arena));
+            shard.with(|Shard { arena, .. }| {
+                self.config.source.release_clean(arena);
+                arena.release_spare(u64::MAX)
+            });
             self.prune_views(turn, shard, true)?;
             let released = self.run_releases(turn, shard)?;
             shard.with(|shard| shard.arena.release_empty_ranges());
@@ -128,6 +133,7 @@ impl Pool {
             let freed = timeline.as_ref().map_or(Ok(()), |t| t.refuse_capture()).and_then(free);
             let refused = freed.is_err().then_some(block);
             shard.with(|shard| shard.arena.settle_withdrawal(lane, refused));
+            self.bill(shard);
             if !unless_capturing(freed)? {
                 break;
             }
@@ -162,9 +168,14 @@ impl Drop for Pool {
         if self.device.is_inherited() || self.budget.with(|budget| budget.lost.is_some()) {
             return;
         }
-        let (mut releases, mut graphs) = (Vec::new(), Vec::new());
+        let (mut releases, mut graphs, mut fences) = (Vec::new(), Vec::new(), self.all_fences());
         self.shards.each(|Shard { arena, deferred, .. }| {
             releases.extend(arena.table.release_all());
+            for (range, users) in arena.growable_ranges() {
+                releases.push(Release::Range(range));
+                fences.extend(users.fences.iter().filter(|f| !self.barrier.owns(f)).cloned());
+                graphs.extend(users.graphs.iter().map(|graph| graph.alive.clone()));
+            }
             let kept = arena.lists.lanes.all().flat_map(|(_, lane)| lane.keepers());
             let used = deferred.entries().flat_map(|entry| &entry.users.graphs);
             graphs.extend(kept.chain(used.map(|graph| &graph.alive)).cloned());
@@ -175,7 +186,7 @@ impl Drop for Pool {
             let run = move |release| retry(|| Ok(unsafe { mapper.release(release, None) }?));
             // Nobody is left to tell of an error, and after one the rest stays where it is.
             let release = Box::new(move || _ = releases.into_iter().try_for_each(run));
-            DeferredRelease { fences: self.all_fences(), graphs, release }.run();
+            DeferredRelease { fences, graphs, release }.run();
         }
     }
 }

@@ -16,6 +16,7 @@ use crate::base::error::{DeviceErrorKind, Error, Result};
 use crate::base::sync::Lock;
 use crate::device::{DeviceStream, Immediate};
 use crate::order::lanes::CLEAN;
+use crate::order::timeline::Fence;
 use crate::vm::regions::refuse_visitor;
 use crate::vm::{Aliased, Backing, Page, Release, Residency, Turn};
 
@@ -60,6 +61,10 @@ impl Pool {
         if !self.synchronize_device()? {
             return Err(Error::Capturing);
         }
+        // These may be streams of other devices.
+        let marked =
+            self.shards.of(tags).flat_map(|shard| shard.with(|s| s.blocks.marked_streams()));
+        Fence::latest(&Vec::from_iter(marked)).iter().try_for_each(Fence::synchronize)?;
         self.release_free_pages(tags)
     }
 
@@ -144,7 +149,12 @@ impl Pool {
             Ok::<_, Error>(())
         });
         if let Err(error) = queued {
-            return turn.finish(stream).and(Err(error));
+            turn.finish(stream)?;
+            for (shard, _) in &listed {
+                shard.with(|shard| shard.arena.table.release_backup());
+                self.tidy(turn, shard, false);
+            }
+            return Err(error);
         }
         for (shard, piece, mut saved_at, copied) in pieces {
             copied.iter().try_for_each(|event| turn.await_copies(&**event))?;
@@ -166,6 +176,7 @@ impl Pool {
         let mut backup = shard.with(|shard| core::mem::take(&mut shard.arena.table.backup));
         let grown = backup.grow(turn, bytes, self.config.info.capacity);
         shard.with(|shard| shard.arena.table.backup = backup);
+        self.bill(shard);
         grown.map_err(|refusal| match self.roll_back(turn, shard, refusal) {
             error if is_out_of_memory(&error) => Error::OutOfHostMemory(bytes),
             error => error,
@@ -200,13 +211,17 @@ impl Pool {
         self.shards.of(tags).try_for_each(|shard| self.run_releases(turn, shard).map(drop))?;
         let (listed, before) = (self.list(turn, tags, None), self.mapper.charged());
         let needed: u64 = listed.iter().map(|(_, pages)| bytes_of(pages)).sum();
-        if needed > 0 && before + needed > self.ceiling() {
-            return Ok(Err((needed, self.ceiling())));
+        let room =
+            if self.config.choices.overflow > 0 { self.device_room()? } else { self.ceiling() };
+        if needed > 0 && before + needed > room {
+            return Ok(Err((needed, room)));
         }
         let mut work = Vec::from_iter(listed.iter().map(|_| (Vec::new(), Vec::new())));
         let queued = listed.iter().zip(&mut work).try_for_each(|((shard, absent), (new, undo))| {
             // SAFETY: the pages are absent, and the releases that unmap them have run.
-            unsafe { refill(turn, shard, absent, stream, (new, undo)) }
+            let queued = unsafe { refill(turn, shard, absent, stream, (new, undo)) };
+            self.bill(shard);
+            queued
         });
         let (most, result) = (self.mapper.charged(), turn.finish(stream).and(queued));
         let result = self.observe(result);
@@ -217,6 +232,7 @@ impl Pool {
             });
             self.tidy(turn, shard, false);
         }
+        self.shards.of(tags).for_each(|shard| self.bill(shard));
         match result {
             Err(error) if is_out_of_memory(&error) => Ok(Err((needed, most))),
             other => other.map(Ok),

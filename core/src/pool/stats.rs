@@ -185,7 +185,7 @@ impl Pool {
 
     /// How often a request has waited on the host, and how often anything has for the whole device.
     pub fn waits(&self) -> (u64, u64) {
-        (self.retries.get(), self.barrier.count())
+        (self.counters(None).waits, self.barrier.count())
     }
 
     pub fn reset_peaks(&self) {

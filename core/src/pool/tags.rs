@@ -26,6 +26,7 @@ impl TagId {
 pub(crate) struct TagState {
     pub name: Option<Arc<str>>,
     pub gate: Gate,
+    pub counters: spin::mutex::SpinMutex<super::Counters>,
     is_cold: AtomicBool,
 }
 

@@ -25,7 +25,7 @@ use crate::host::HostPools;
 use crate::order::external::ExternalStream;
 use crate::order::lanes::LaneId;
 use crate::order::timeline::{Fence, Timeline};
-use crate::pool::{Stats, TagId, Users};
+use crate::pool::{Counters, Stats, TagId, Users};
 use crate::runtime::builder::RuntimeBuilder;
 use crate::transfer::xfeed::{Infeed, Outfeed};
 use crate::vm::regions::{Region, RegionVisitor, Visitor};
@@ -252,6 +252,11 @@ impl Runtime {
     /// The figures as they stand.
     pub fn stats(&self) -> Stats {
         self.shared.pool.stats()
+    }
+
+    /// Figures for a metrics page. Reading them keeps no allocation waiting.
+    pub fn counters(&self) -> Counters {
+        self.shared.pool.counters(None)
     }
 
     /// Sets every peak to its current value, and the largest allocation to 0.

@@ -37,11 +37,12 @@ impl Runtime {
     /// Brings live pages that have [overflowed](crate::RuntimeBuilder::overflow) back to the device, as
     /// far as it has room, and sends [cold](Tag::set_cold) ones to the host to make that room. Waits for
     /// the device, and returns the bytes that moved. No address or content changes, also after an error.
+    /// Nothing moves once there is a [visitor](Self::add_visitor).
     ///
     /// # Safety
     ///
     /// During the call no other thread queues anything that reaches the runtime's memory by its address.
-    /// No other process has a cold tag's memory mapped.
+    /// No other GPU's work on it is unfinished, and no other process has a cold tag's memory mapped.
     pub unsafe fn rebalance(&self) -> Result<u64> {
         // SAFETY: the caller's contract.
         unsafe { self.shared.pool.rebalance() }

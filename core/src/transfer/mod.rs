@@ -10,8 +10,10 @@ mod completion;
 mod helpers;
 #[cfg(feature = "std")]
 mod parallel;
+mod peer;
 mod staging;
 pub(crate) mod value;
+mod views;
 pub(crate) mod xfeed;
 
 use alloc::vec::Vec;
@@ -20,7 +22,7 @@ use bytemuck::Pod;
 pub use completion::{Rejected, Transfer};
 pub(crate) use staging::{ReadBy, copy_on_host};
 
-use crate::base::error::{Error, Result, same_length};
+use crate::base::error::{Error, Result};
 use crate::handles::buffer::Buffer;
 use crate::handles::stream::Stream;
 use crate::host::{HostBuffer, HostPool};
@@ -45,66 +47,17 @@ impl Stream {
     /// Queues replacing a buffer's contents. It returns once `from` is copied to pinned memory, and
     /// waits for the stream only to stay within 128 MiB of it, or half the pinned limit.
     pub fn write<T: Pod>(&self, to: &mut Buffer<T>, from: &[T]) -> Result<()> {
-        same_length(from.len(), to.len())?;
-        // SAFETY: `write_with` orders this stream for the buffer, which is as long as the slice.
-        to.write_with(self, |addr| unsafe { self.write_bytes(addr, bytemuck::cast_slice(from)) })?;
-        self.record();
-        Ok(())
+        to.as_view_mut().write(self, from)
     }
 
     /// A buffer's contents. Blocks until they are there.
     pub fn download<T: Pod>(&self, from: &Buffer<T>) -> Result<Vec<T>> {
-        let data = bytemuck::allocation::try_zeroed_vec(from.len());
-        let mut data = data.map_err(|()| Error::OutOfHostMemory(from.size()))?;
-        self.read(&mut data, from)?;
-        Ok(data)
+        from.as_view().download(self)
     }
 
     /// Copies a buffer's contents into `to`. Blocks until they are there.
     pub fn read<T: Pod>(&self, to: &mut [T], from: &Buffer<T>) -> Result<()> {
-        same_length(from.len(), to.len())?;
-        // SAFETY: `read_with` orders this stream for the buffer, which is as long as the slice.
-        from.read_with(self, |addr| unsafe { self.read_bytes(addr, bytemuck::cast_slice_mut(to)) })
-    }
-
-    /// See [`copy_from_peer`](Self::copy_from_peer). `source` makes a stream of `from`'s runtime.
-    pub(crate) fn copy_through_host<T: Pod>(
-        &self,
-        to: &mut Buffer<T>,
-        from: &Buffer<T>,
-        source: impl FnOnce() -> Result<Stream>,
-    ) -> Result<()> {
-        const PIECE: u64 = 16 << 20;
-        same_length(from.len(), to.len())?;
-        let (source, size) = (source()?, from.size());
-        // Each side's failure is kept from the other's runtime, which a loss would poison.
-        let mut remote = Ok(());
-        to.write_with(self, |target| {
-            let mut local = Ok(());
-            remote = from.read_with(&source, |origin| {
-                let mut fetches = (0..size).step_by(PIECE as usize).map(|at| {
-                    let mut piece =
-                        source.host_pool().uninit::<u8>(PIECE.min(size - at) as usize)?;
-                    // SAFETY: the source's stream is ordered for it, and the transfer guards the piece.
-                    unsafe { source.enqueue(Direction::Down, origin + at, &mut piece) }?;
-                    Ok::<_, Error>((at, source.in_flight(piece)))
-                });
-                let mut next = fetches.next().transpose()?;
-                while let Some((at, fetch)) = next.filter(|_| local.is_ok()) {
-                    next = fetches.next().transpose()?;
-                    let mut piece = fetch.wait()?;
-                    local = source.host_pool().throttle(&self.timeline, 4 * PIECE).and_then(|()| {
-                        // SAFETY: this stream is ordered for the target, and the piece is dropped.
-                        unsafe { self.enqueue(Direction::Up, target + at, &mut piece) }?;
-                        self.timeline.fence().record()
-                    });
-                }
-                Ok(())
-            });
-            local
-        })?;
-        self.record();
-        remote
+        from.as_view().read(self, to)
     }
 }
 
@@ -121,7 +74,7 @@ impl Stream {
         to: &mut Buffer<T>,
         from: HostBuffer<T>,
     ) -> Result<Transfer<HostBuffer<T>>, Rejected<HostBuffer<T>>> {
-        self.start(from, |from| self.queue_write(to, from))
+        to.as_view_mut().start_write(self, from)
     }
 
     /// Queues copying a buffer's contents into `to`.
@@ -130,13 +83,13 @@ impl Stream {
         to: HostBuffer<T>,
         from: &Buffer<T>,
     ) -> Result<Transfer<HostBuffer<T>>, Rejected<HostBuffer<T>>> {
-        self.start(to, |to| self.queue_read(to, from))
+        from.as_view().start_read(self, to)
     }
 
     /// Queues copying a buffer's contents into fresh pinned memory.
     pub fn start_download<T: Pod>(&self, from: &Buffer<T>) -> Result<Transfer<HostBuffer<T>>> {
         let mut to = self.shared.pool.observe(self.host_pool().uninit(from.len()))?;
-        self.queue_read(&mut to, from)?;
+        from.as_view().queue_read(self, &mut to)?;
         Ok(self.in_flight(to))
     }
 
@@ -172,28 +125,6 @@ impl Stream {
         host.busy_until(self.timeline.fence());
         queued?;
         host.unless_captured(&self.timeline)
-    }
-
-    /// The caller keeps `from` from being changed until the stream's fence, by `start` or `in_flight`.
-    pub(crate) fn queue_write<T: Pod>(
-        &self,
-        to: &mut Buffer<T>,
-        from: &mut HostBuffer<T>,
-    ) -> Result<()> {
-        same_length(from.count(), to.len())?;
-        // SAFETY: `write_with` orders this stream, and the lengths match.
-        to.write_with(self, |addr| unsafe { self.enqueue(Direction::Up, addr, from) })
-    }
-
-    /// The caller keeps `to` from being used until the stream's fence, by `start` or `in_flight`.
-    pub(crate) fn queue_read<T: Pod>(
-        &self,
-        to: &mut HostBuffer<T>,
-        from: &Buffer<T>,
-    ) -> Result<()> {
-        same_length(from.len(), to.count())?;
-        // SAFETY: `read_with` orders this stream, and the lengths match.
-        from.read_with(self, |addr| unsafe { self.enqueue(Direction::Down, addr, to) })
     }
 
     /// A fence behind the work so far, with its event recorded before any later work. Should that

@@ -6,6 +6,8 @@
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
+use spin::mutex::SpinMutex;
+
 use super::Backing::{Absent, Handle, Region};
 use super::Residency::{self, Device, Host};
 use super::regions::{Place, Regions};
@@ -14,7 +16,7 @@ use crate::base::addr::{QUANTUM, Span, round_down, round_up};
 use crate::base::error::{DeviceError, DeviceErrorKind, Result};
 use crate::base::log::debug;
 use crate::base::mutex::Mutex;
-use crate::base::sync::Lock;
+use crate::base::sync::{Lock, nanos};
 use crate::base::tally::Tally;
 use crate::device::{
     DeviceInfo, DeviceMemory, DeviceResult, DeviceStream, HostPages, VirtualMemory,
@@ -60,7 +62,16 @@ impl From<DeviceError> for Refusal {
     }
 }
 
+/// What the driver was asked to do.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Work {
+    pub calls: u64,
+    pub nanos: u64,
+    pub moves: u64,
+}
+
 pub(crate) struct Mapper {
+    work: SpinMutex<Work>,
     device: Arc<dyn DeviceMemory>,
     granule: u64,
     pub regions: Regions,
@@ -82,11 +93,36 @@ impl Mapper {
     ) -> Self {
         let regions = Regions::new(Place::Device(info.ordinal), info.numa_node, true, Vec::new());
         let (granule, reserved, turn) = (info.granularity, Lock::default(), Mutex::new(()));
-        Self { device, granule, regions, driver_pool, reserved, host: Lock::default(), turn }
+        Self {
+            work: SpinMutex::default(),
+            device,
+            granule,
+            regions,
+            driver_pool,
+            reserved,
+            host: Lock::default(),
+            turn,
+        }
     }
 
     pub fn with_turn<T>(&self, act: impl FnOnce(&Turn<'_>) -> T) -> T {
         self.turn.with(|()| act(&Turn(self)))
+    }
+
+    /// Since this was last called.
+    pub fn take_work(&self) -> Work {
+        core::mem::take(&mut self.work.lock())
+    }
+
+    pub(super) fn count_moves(&self, pages: usize) {
+        self.work.lock().moves += pages as u64;
+    }
+
+    fn timed<T>(&self, call: impl FnOnce() -> T) -> T {
+        let (start, result) = (nanos(), call());
+        let (took, mut work) = (nanos() - start, self.work.lock());
+        (work.calls, work.nanos) = (work.calls + 1, work.nanos + took);
+        result
     }
 
     pub fn driver_pool(&self) -> Option<&StreamOrderedPool> {
@@ -153,7 +189,7 @@ impl Mapper {
             self.regions.lose(home.start);
         }
         // SAFETY: the caller's contract.
-        unsafe {
+        let call = || unsafe {
             match release {
                 Release::Mapping(span) => self.vm()?.unmap(span.start, span.len()),
                 Release::Page(Page { home, backing }) => match (backing, self.driver_pool()) {
@@ -169,7 +205,10 @@ impl Mapper {
                 },
                 Release::Range(span) => self.vm()?.unreserve(span.start, span.len()),
                 Release::Addresses(_) => Ok(()),
-            }?;
+            }
+        };
+        if !matches!(release, Release::Addresses(_)) {
+            self.timed(call)?;
         }
         if let Release::Page(page) = release
             && let Some(residency) = page.residency()
@@ -189,7 +228,7 @@ impl Turn<'_> {
     pub fn reserve(&self, least: u64, wanted: u64) -> Result<Span, Refusal> {
         let mut size = wanted.max(least);
         loop {
-            match self.0.vm()?.reserve(size) {
+            match self.0.timed(|| self.0.vm()?.reserve(size)) {
                 Err(error) if error.kind() == DeviceErrorKind::OutOfMemory && size > least => {
                     size = least.max(round_down(size / 2, self.0.granule));
                 }
@@ -206,10 +245,10 @@ impl Turn<'_> {
         align: u64,
         stream: Option<&dyn DeviceStream>,
     ) -> Result<Page, Refusal> {
-        let addr = match self.0.driver_pool() {
+        let addr = self.0.timed(|| match self.0.driver_pool() {
             Some(pool) => pool.allocate(size, stream),
             None => self.0.device.allocate(size),
-        };
+        });
         let addr = addr.map_err(|error| Refusal { refused: size, ..error.into() })?;
         let region = Page { home: Span::at(addr, round_up(size, QUANTUM)), backing: Region(size) };
         debug!("new region of {} bytes", size);
@@ -290,9 +329,9 @@ impl Turn<'_> {
     ) -> DeviceResult<Page> {
         let why = "the host has too little memory left for host pages";
         let handle = match residency {
-            Device => self.0.vm()?.create_page(home.len()),
+            Device => self.0.timed(|| self.0.vm()?.create_page(home.len())),
             Host if self.0.host_can_spare(wanted) => {
-                self.0.host_pages()?.create_host_page(home.len())
+                self.0.timed(|| self.0.host_pages()?.create_host_page(home.len()))
             }
             Host => Err(DeviceError::new(DeviceErrorKind::OutOfMemory, why)),
         }?;
@@ -320,6 +359,7 @@ impl Turn<'_> {
             self.0.regions.gain_alias(alias);
             at = alias.end;
         }
+        self.0.count_moves(pages.len());
         Ok(range)
     }
 
@@ -350,7 +390,7 @@ impl Turn<'_> {
             return Err(DeviceError::new(DeviceErrorKind::Failed, "only a page can be mapped"));
         };
         // SAFETY: the caller's contract.
-        unsafe { self.0.vm()?.map(span.start, span.len(), handle)? };
+        self.0.timed(|| unsafe { self.0.vm()?.map(span.start, span.len(), handle) })?;
         undo.push(Release::Mapping(span));
         Ok(())
     }

@@ -64,7 +64,7 @@ impl Turn<'_> {
         // SAFETY: the caller's contract.
         let moved = unsafe { self.copy(new, stream, spent).and_then(|()| self.exchange(old, new)) };
         spent.push(Release::Page(if moved.is_ok() { old.page } else { new }));
-        moved.map(|()| new)
+        moved.map(|()| self.0.count_moves(1)).map(|()| new)
     }
 
     /// Fills a new page with what is at its home now.

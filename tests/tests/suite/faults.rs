@@ -138,6 +138,18 @@ fn residency(runtime: &Runtime) -> Result<()> {
     first_error
 }
 
+/// Grows past the limit, shrinks, and gives its pages to others.
+fn growth(runtime: &Runtime) -> Result<()> {
+    let (stream, data) = (runtime.stream()?, vec![4u8; 20 * PAGE]);
+    let mut cache = stream.growable(100 * PAGE)?;
+    (0..3).try_for_each(|_| cache.extend_from_slice(&stream, &data))?;
+    cache.resize(20 * PAGE)?;
+    drop(stream.zeros::<u8>(24 * PAGE)?);
+    cache.extend_from_slice(&stream, &data)?;
+    assert!(stream.download(&cache)?.iter().all(|&byte| byte == 4));
+    Ok(())
+}
+
 /// Runs `case` once for each backend call of each tour and its teardown, in each mode, with that call
 /// set to fail.
 fn at_every_call(kind: DeviceErrorKind, case: impl Fn(&mock::Device, Runtime, Tour)) {
@@ -154,7 +166,8 @@ fn at_every_call(kind: DeviceErrorKind, case: impl Fn(&mock::Device, Runtime, To
         |builder| builder.overflow(32 * PAGE as u64).page_size(4 * PAGE as u64).guard(true),
     ];
     let tours = [pressure, shards, transfers, queues, graphs].map(|tour| (tour, &modes[..]));
-    let tours = tours.into_iter().chain([(residency as Tour, &overflowing[..])]);
+    let tours =
+        tours.into_iter().chain([residency, growth].map(|tour: Tour| (tour, &overflowing[..])));
     for (t, (tour, modes)) in tours.enumerate() {
         for (m, mode) in modes.iter().enumerate() {
             let struck = (0..).take_while(|&call| {

@@ -1,13 +1,18 @@
 //! A job that does not fit finishes, with no more on the host than it lacks.
 
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tightfit::backend::DeviceMemory;
+use tightfit::framework::Framework;
 use tightfit::{
-    AllocatorKind, Buffer, Error, OutOfMemoryKind, Report, Runtime, Stream, gib, mib, mock,
+    AllocatorKind, Buffer, Error, OutOfMemoryKind, Region, RegionVisitor, Report, Runtime, Stream,
+    gib, mib, mock,
 };
 
-use crate::rig::{Reports, Rig, free, holds, on_both, out_of_memory, queue, start};
+use crate::rig::{Reports, Rig, eventually, free, holds, on_both, out_of_memory, queue, start};
 
 on_both!(
     a_rare_large_step_overflows_and_the_next_does_not,
@@ -276,4 +281,100 @@ fn with_enough_memory_overflow_changes_nothing() {
         (job.step(24), job.step(24), job.runtime.stats())
     };
     assert_eq!(run(gib(4)), run(0));
+}
+
+fn cold(runtime: &Runtime, stream: &Stream) -> Stream {
+    let tag = runtime.tag("cold").unwrap();
+    tag.set_cold(true);
+    stream.tagged(&tag).unwrap()
+}
+
+#[test]
+fn a_cold_request_that_can_never_fit_takes_nothing() {
+    let (runtime, stream) = quiet(&mock::Device::new(), 64, 64);
+    for size in [gib(1), 1 << 62, u64::MAX - mib(64), u64::MAX] {
+        let failure = out_of_memory(cold(&runtime, &stream).allocate(size));
+        assert_eq!((failure.kind, runtime.stats().reserved), (OutOfMemoryKind::NeverFits, 0));
+    }
+}
+
+#[test]
+fn registered_pages_do_not_change_sides() {
+    let (runtime, stream) = quiet(&mock::Device::new(), 32, 64);
+    Framework::new(runtime.clone()).stop_moves().unwrap();
+    cold(&runtime, &stream).allocate(mib(24)).and_then(|_| stream.allocate(mib(24))).unwrap();
+    // SAFETY: nothing is queued.
+    assert_eq!(unsafe { runtime.rebalance() }, Ok(0));
+}
+
+#[test]
+fn an_observer_may_drop_a_guarded_buffer_during_a_rebalance() {
+    struct Dropper(Mutex<Option<Buffer<u8>>>);
+    impl RegionVisitor for Dropper {
+        fn gained(&self, _: &Region) {
+            self.0.lock().unwrap().take();
+        }
+        fn releasing(&self, _: &Region) {}
+    }
+    let builder = mock::Device::new().builder().limit(mib(32)).overflow(mib(32));
+    let (runtime, stream) = start(builder.guard(true).on_report(|_| ()));
+    let (own, first, _second) =
+        (filled(&stream, 1, 0), filled(&stream, 28, 0), filled(&stream, 8, 0));
+    drop(first);
+    Framework::new(runtime.clone()).observe_regions(Dropper(Some(own).into()));
+    // SAFETY: nothing is queued by address.
+    assert!(unsafe { runtime.rebalance() }.unwrap() > 0 && runtime.stats().live_allocations == 1);
+}
+
+#[test]
+fn busy_threads_do_not_starve_a_rebalance() {
+    let (runtime, stream) = quiet(&mock::Device::new(), 8, 64);
+    let (_blocks, reads) = (filled(&stream, 16, 0), AtomicU32::new(0));
+    let has_ended = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| {
+                let own = runtime.stream().unwrap();
+                let (from, mut to) = (filled(&own, 2, 1), filled(&own, 2, 0));
+                while !has_ended.load(Relaxed) {
+                    own.copy(&mut to, &from).and_then(|()| own.download(&to)).unwrap();
+                    reads.fetch_add(1, Relaxed);
+                }
+            });
+        }
+        eventually(|| reads.load(Relaxed) > 32);
+        // SAFETY: nothing is queued by address.
+        let moved = unsafe { runtime.rebalance() };
+        has_ended.store(true, Relaxed);
+        assert!(moved.is_ok());
+    });
+}
+
+#[test]
+fn a_checkpoint_is_restored_after_a_rebalance() {
+    let gpu = mock::Device::new();
+    let runtime = quiet(&gpu, 32, 64).0;
+    let framework = Framework::new(runtime.clone());
+    let on = framework.stream(Arc::new(gpu.stream()), true).unwrap();
+    let pool = runtime.private_pool().unwrap();
+    let _held = framework.allocate(&on, None, mib(28)).unwrap();
+    let block = framework.allocate(&on, Some(&pool), mib(8)).unwrap();
+    let checkpoint = framework.checkpoint(&pool);
+    // SAFETY: nothing is queued.
+    unsafe {
+        framework.free(block).and_then(|()| framework.restore(&pool, &checkpoint)).unwrap();
+        assert_eq!(runtime.rebalance(), Ok(mib(4)));
+        framework.free(block).unwrap();
+    }
+    framework.restore(&pool, &checkpoint).unwrap();
+}
+
+#[test]
+fn an_unbounded_cap_leaves_addresses_for_the_rest() {
+    let gpu = mock::Device::new();
+    let (runtime, stream) = start(gpu.builder().limit(mib(8)).overflow(u64::MAX).on_report(|_| ()));
+    for name in 0..48 {
+        let on = stream.tagged(&runtime.tag(&name.to_string()).unwrap()).unwrap();
+        on.allocate(mib(16)).unwrap_or_else(|error| panic!("tag {name}: {error}"));
+    }
 }

@@ -1,9 +1,14 @@
 //! Tags, and memory that leaves the device and comes back to the same addresses.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use tightfit::Contents::{Discard, Keep};
 use tightfit::backend::DeviceMemory;
+use tightfit::framework::Framework;
 use tightfit::{
-    AllocatorKind, Buffer, Contents, Error, Report, Runtime, Slack, Stream, Tag, gib, mib, mock,
+    AllocatorKind, Array, Buffer, Contents, Error, HostArray, Report, Runtime, Slack, Stream, Tag,
+    gib, mib, mock,
 };
 
 use crate::rig::{Reports, Rig, free, holds, on_both, out_of_memory, start};
@@ -261,4 +266,49 @@ fn tags_have_plain_names_and_a_limit() {
     let (other, stream) = start(gpu.builder().allocator(AllocatorKind::Region));
     assert!(matches!(other.tag("t"), Err(Error::Unsupported(_))));
     assert_eq!(stream.tagged(&runtime.tags()[0]), Err(Error::WrongRuntime));
+}
+
+#[test]
+fn a_discard_ends_a_kept_host_copy() {
+    let (runtime, stream) = start(mock::Device::new().builder());
+    let tag = runtime.tag("t").unwrap();
+    let host =
+        HostArray::from_buffer(stream.host_pool().copy_of(&[1u8, 2]).unwrap(), &[2]).unwrap();
+    let value = stream.tagged(&tag).unwrap().upload_and_keep(host.into()).unwrap();
+    // SAFETY: nothing is queued.
+    unsafe { tag.sleep(Discard) }.and_then(|()| tag.wake()).unwrap();
+    let mut back = [9u8; 2];
+    stream.read_value(&mut Array::from_mut_slice(&mut back, &[2]).unwrap().into(), &value).unwrap();
+    let on_device = stream.download(value.arrays().next().unwrap().bytes()).unwrap();
+    assert_eq!(back[..], on_device[..]);
+}
+
+#[test]
+fn a_failed_sleep_keeps_no_host_memory() {
+    let gpu = mock::Device::builder().host_capacity(mib(360)).build();
+    let (runtime, stream) = start(gpu.builder());
+    stream.allocate(mib(64)).unwrap();
+    stream.tagged(&runtime.tag("t").unwrap()).unwrap().allocate(mib(64)).unwrap();
+    // SAFETY: it fails.
+    unsafe { runtime.sleep(Keep) }.unwrap_err();
+    assert_eq!(gpu.usage().host_page_bytes, 0);
+}
+
+#[test]
+fn a_sleep_waits_for_a_recorded_stream_of_another_device() {
+    let gpus = [(); 2].map(|()| mock::Device::new());
+    let runtimes = gpus.each_ref().map(|gpu| gpu.builder().build().unwrap());
+    let [own, other] = runtimes.clone().map(Framework::new);
+    let (far, (sender, has_run)) = (gpus[1].stream(), std::sync::mpsc::channel());
+    let block =
+        own.allocate(&own.stream(Arc::new(gpus[0].stream()), true).unwrap(), None, 1).unwrap();
+    own.record_stream(block, &other.stream(Arc::new(far.clone()), true).unwrap()).unwrap();
+    let hold = far.hold();
+    far.launch("a peer's read", move |_| sender.send(()).unwrap()).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| (std::thread::sleep(Duration::from_millis(50)), drop(hold)));
+        // SAFETY: nothing is queued from here on.
+        unsafe { runtimes[0].sleep(Keep) }.unwrap();
+        assert_eq!(has_run.try_recv(), Ok(()));
+    });
 }

@@ -132,6 +132,39 @@ impl Inspection<'_> {
         Ok(self.pool.admit(claim, note))
     }
 
+    /// For a block that gets no masks.
+    pub fn site_note(self, caller: Caller) -> Option<Note> {
+        let note = || Note { site: Some(self.reporter.site(caller)), masked_in: None };
+        self.options.keeps_sites().then(note)
+    }
+
+    /// The log has a resize as a free and an allocation at the same address.
+    pub fn resize(
+        self,
+        (addr, size): (u64, u64),
+        request: Request<'_>,
+        users: Option<Users>,
+    ) -> Result<()> {
+        let (Request { bytes, timeline, .. }, flush) = (request, || self.flush());
+        let resized = self.pool.resize(addr, &Request { flush: Some(&flush), ..request }, users);
+        let allocate = Action::Allocate(self.pool.tag(request.tag).name.as_deref());
+        let rows = match &resized {
+            Ok(()) => [(Action::Free, addr, size), (allocate, addr, bytes)],
+            Err(Error::OutOfMemory(_)) => [(Action::Failure, 0, bytes - size), (allocate, 0, 0)],
+            Err(_) => return resized,
+        };
+        let rows = rows.into_iter().filter(|&(.., bytes)| bytes > 0);
+        rows.for_each(|(action, addr, bytes)| self.log(action, addr, bytes, timeline.id));
+        resized
+    }
+
+    pub fn log_drop(self, addr: u64) {
+        let block = self.pool.record(addr).filter(|block| block.facts.requested_size > 0);
+        block.inspect(|Record { facts, .. }| {
+            self.log(Action::Free, addr, facts.requested_size, facts.stream)
+        });
+    }
+
     /// Poison lies between the guards and never on them, so that each finds its own kind of fault.
     /// Returns the era.
     fn write_masks(self, facts: &Allocation, tag: TagId, timeline: &Timeline) -> Result<u64> {

@@ -1,6 +1,9 @@
 //! Typed device memory that frees itself, and orders the streams that use it.
 
+mod convert;
+mod growable;
 mod uses;
+mod view;
 
 use core::fmt;
 use core::marker::PhantomData;
@@ -13,11 +16,12 @@ use crate::base::error::Result;
 use crate::base::report::{Allocation, Caller};
 use crate::device::DeviceStream;
 use crate::handles::stream::Stream;
-use crate::order::gate::Pass;
+
 use crate::order::lanes::PrivateKey;
 use crate::order::timeline::Capture;
-pub(crate) use uses::Access;
-use uses::Uses;
+use crate::pool::Users;
+use uses::{Access, Uses, WHOLE};
+pub use view::{View, ViewMut};
 
 /// An array in device memory. Made by a [`Stream`], and usable on any stream of the same runtime.
 ///
@@ -40,6 +44,8 @@ struct RawBuffer {
     stream: Stream,
     addr: u64,
     uses: Uses,
+    /// The most bytes that it can have, if it is growable.
+    max_size: Option<u64>,
 }
 
 /// Queues work on a buffer, given its address.
@@ -63,7 +69,11 @@ impl<T: Pod> Buffer<T> {
 
     fn at(addr: u64, len: usize, stream: &Stream, capture: Option<Capture>) -> Self {
         let uses = Uses::new(&stream.timeline, capture);
-        Self { raw: RawBuffer { stream: stream.clone(), addr, uses }, len, element: PhantomData }
+        Self {
+            raw: RawBuffer { stream: stream.clone(), addr, uses, max_size: None },
+            len,
+            element: PhantomData,
+        }
     }
 }
 
@@ -81,7 +91,7 @@ impl Buffer<u8> {
         // Only now, so that its write is behind the copy.
         let buffer = Self::at(addr, len, stream, None);
         let queued = stream.shared.pool.observe(queued);
-        queued.inspect_err(|_| _ = buffer.keep_if_captured(stream, Access::Write))?;
+        queued.inspect_err(|_| _ = buffer.as_view().keep_if_captured(stream, Access::Write))?;
         Ok(buffer)
     }
 }
@@ -120,12 +130,14 @@ impl<T> Buffer<T> {
     /// Drops it, but checks its guards first as [`check`](Self::check) does, and returns what that
     /// finds instead of reporting it. It is freed whatever the result.
     pub fn free_checked(mut self) -> Result<()> {
-        let RawBuffer { stream, addr, uses } = &mut self.raw;
+        let (users, RawBuffer { stream, addr, max_size, .. }) =
+            (self.raw.other_users(), &mut self.raw);
         let inspection = stream.shared.guarded()?;
-        inspection.free_checked(core::mem::take(addr), Owner::Buffer, uses.others(&stream.timeline))
+        let guarded = if max_size.is_none() { core::mem::take(addr) } else { 0 };
+        inspection.free_checked(guarded, Owner::Buffer, users)
     }
 
-    /// Its address, which never changes; 0 if it has no bytes. This orders nothing: for work that
+    /// Its address, which never changes; 0 if it can have no bytes. This orders nothing: for work that
     /// uses the buffer, take the address from [`address_for_read`](Self::address_for_read) or
     /// [`address_for_write`](Self::address_for_write).
     pub fn address(&self) -> u64 {
@@ -141,13 +153,13 @@ impl<T> Buffer<T> {
     /// The address, for work that reads the buffer on `stream`. The stream is made to wait for the
     /// last write. Queue the work before the buffer is next written or dropped.
     pub fn address_for_read(&self, stream: &Stream) -> Result<u64> {
-        self.address_for(stream, Access::Read)
+        self.as_view().address_for_read(stream)
     }
 
     /// The address, for work that writes the buffer on `stream`. The stream is made to wait for all
     /// earlier users. Queue the work before the buffer is next used or dropped.
     pub fn address_for_write(&mut self, stream: &Stream) -> Result<u64> {
-        self.address_for(stream, Access::Write)
+        self.as_view_mut().address_for_write(stream)
     }
 
     /// The address, for work on a stream that the runtime has not adopted. Blocks until all earlier
@@ -155,9 +167,7 @@ impl<T> Buffer<T> {
     /// buffer is next used or dropped. For backends.
     #[doc(hidden)]
     pub fn address_for_stranger(&self, stream: &dyn DeviceStream) -> Result<u64> {
-        let RawBuffer { stream: own, addr, uses } = &self.raw;
-        own.shared.pool.tag(own.tag).check_awake()?;
-        own.shared.pool.observe(uses.enter_unadopted(stream)).map(|()| *addr)
+        self.as_view().address_for_stranger(stream)
     }
 
     /// The same memory as `len` elements of another type, which take up just as many bytes.
@@ -165,77 +175,36 @@ impl<T> Buffer<T> {
         debug_assert_eq!(self.size(), len as u64 * size_of::<U>() as u64);
         Buffer { raw: self.raw, len, element: PhantomData }
     }
+}
 
-    /// Like `address_for_read`, for a stream that is known not to be capturing.
-    pub(crate) fn order_for_read(&self, stream: &Stream) -> Result<()> {
-        if let Some(_pass) = self.pass_for(stream)? {
-            stream.shared.pool.observe(self.raw.uses.enter(&stream.timeline, Access::Read))?;
-        }
-        Ok(())
+/// How many elements of `U` the bytes at `addr` are, if that is a whole number and they are aligned.
+fn cast_len<U>(addr: u64, size: u64) -> Option<usize> {
+    let (element, align) = (size_of::<U>() as u64, align_of::<U>() as u64);
+    (size.checked_rem(element)? == 0 && addr.is_multiple_of(align)).then_some(())?;
+    (size / element).try_into().ok()
+}
+
+impl RawBuffer {
+    /// Who may still use the memory, apart from the work queued on its own stream.
+    fn other_users(&self) -> Users {
+        self.uses.of(WHOLE).others(&self.stream.timeline)
     }
 
-    /// Orders `stream` to read the buffer, and runs `work` with its address unless it is empty. The
-    /// work that this queues is all that later users wait for. It cannot be captured.
-    pub(crate) fn read_with(&self, stream: &Stream, work: impl Work) -> Result<()> {
-        self.transfer(stream, Access::Read, work)
-    }
-
-    /// The same for a write.
-    pub(crate) fn write_with(&mut self, stream: &Stream, work: impl Work) -> Result<()> {
-        self.transfer(stream, Access::Write, work)
-    }
-
-    fn transfer(&self, stream: &Stream, access: Access, work: impl Work) -> Result<()> {
-        stream.shared.pool.observe(stream.timeline.refuse_capture())?;
-        self.pass_for(stream)?.map_or(Ok(()), |_pass| self.run(stream, access, work))
-    }
-
-    /// Like `read_with` and `write_with`, for work that may be captured. To write, the caller holds the
-    /// buffer exclusively.
-    pub(crate) fn queue_on(&self, stream: &Stream, access: Access, work: impl Work) -> Result<()> {
-        let Some(_pass) = self.pass_for(stream)? else { return Ok(()) };
-        let Some(graph) = stream.capture()? else { return self.run(stream, access, work) };
-        let entered = self.raw.uses.enter_graph(&stream.timeline, access, graph);
-        stream.shared.pool.observe(entered.and_then(|()| work(self.raw.addr)))
-    }
-
-    fn run(&self, stream: &Stream, access: Access, work: impl Work) -> Result<()> {
-        let queued = self.raw.uses.run(&stream.timeline, access, || work(self.raw.addr));
-        let queued = stream.shared.pool.observe(queued);
-        self.keep_if_captured(stream, access).and(queued)
-    }
-
-    /// Another thread may have begun a capture since the last look, and caught the work in it.
-    fn keep_if_captured(&self, stream: &Stream, access: Access) -> Result<()> {
-        if let Some(graph) = stream.capture()? {
-            self.raw.uses.keep_for(graph, Some(&stream.timeline), access);
-        }
-        Ok(())
-    }
-
-    /// `None` if there are no bytes to order. Fails for a stream of another runtime, and while it sleeps.
-    fn pass_for(&self, stream: &Stream) -> Result<Option<Pass<'_>>> {
-        stream.check_runtime(&self.raw.stream.shared)?;
-        (self.raw.addr != 0).then(|| self.raw.stream.pass()).transpose()
-    }
-
-    fn address_for(&self, stream: &Stream, access: Access) -> Result<u64> {
-        if let Some(_pass) = self.pass_for(stream)? {
-            let (uses, user) = (&self.raw.uses, &stream.timeline);
-            stream.shared.pool.observe(match stream.capture()? {
-                None => uses.enter(user, access),
-                Some(graph) => uses.enter_graph(user, access, graph),
-            })?;
-        }
-        Ok(self.raw.addr)
+    fn all_users(&self) -> Users {
+        let mut users = self.other_users();
+        users.fences.push(self.stream.timeline.fence());
+        users
     }
 }
 
 impl Drop for RawBuffer {
     fn drop(&mut self) {
-        let Stream { shared, timeline, .. } = &self.stream;
+        let Stream { shared, tag, .. } = &self.stream;
         if self.addr != 0 && !shared.pool.device.is_inherited() {
-            let users = self.uses.others(timeline);
+            if self.max_size.is_some() {
+                return shared.drop_growable(self.addr, *tag, self.all_users());
+            }
+            let users = self.other_users();
             match shared.inspection() {
                 None => shared.pool.free_buffer(self.addr, users),
                 Some(inspection) => drop(inspection.free(self.addr, Owner::Buffer, users)),

@@ -53,9 +53,30 @@ struct History {
     /// With more readers than this, the finished ones are let go.
     prune_above: usize,
     graphs: Vec<GraphUse>,
+    /// The work on the other side of a split, which every access waits for until the next write.
+    earlier: Vec<Fence>,
+    /// The parts that it was split into.
+    halves: Option<[usize; 2]>,
 }
 
 impl History {
+    fn new(
+        writer: Arc<Timeline>,
+        written: u64,
+        graphs: Vec<GraphUse>,
+        earlier: Vec<Fence>,
+    ) -> Self {
+        let (readers, prune_above) = (BTreeMap::new(), FEW_READERS);
+        Self { writer, written, reread: 0, readers, prune_above, graphs, earlier, halves: None }
+    }
+
+    fn keep_for(&mut self, new: GraphUse) {
+        let name = |used: &GraphUse| (used.graph.id, used.timeline.as_ref().map(key));
+        match self.graphs.iter_mut().find(|old| name(old) == name(&new)) {
+            Some(old) => old.access = old.access.max(new.access),
+            None => self.graphs.push(new),
+        }
+    }
     /// The work outside graphs that an access by `user` must come after.
     fn conflicts(&mut self, user: Option<&Arc<Timeline>>, access: Access) -> Vec<Fence> {
         let is_user =
@@ -65,7 +86,8 @@ impl History {
             ticket: ticket.min(timeline.ticket()),
         };
         self.written = self.written.min(self.writer.ticket());
-        let mut fences = Vec::new();
+        let mut fences =
+            Vec::from_iter(self.earlier.iter().filter(|f| !is_user(&f.timeline)).cloned());
         if !is_user(&self.writer) {
             if access == Access::Write && self.reread > 0 {
                 fences.push(closed(&self.writer, self.reread));
@@ -96,6 +118,7 @@ impl History {
             }
             (self.written, self.reread, self.prune_above) = (ticket, 0, FEW_READERS);
             self.readers.clear();
+            self.earlier.clear();
         } else if is_writer {
             self.reread = self.reread.max(ticket);
         } else {
@@ -106,10 +129,58 @@ impl History {
     }
 }
 
+/// The part that is the whole buffer.
+pub(super) const WHOLE: usize = 0;
+
+/// Each half of a split has a history of its own, as its borrow proves nothing about the other's work. It
+/// ends at the next use of what was split, whose borrow proves that both halves are gone.
+struct Histories {
+    whole: History,
+    /// The first is part 1.
+    parts: Vec<History>,
+    unused: Vec<usize>,
+}
+
+impl Histories {
+    fn get(&mut self, part: usize) -> &mut History {
+        if part == WHOLE { &mut self.whole } else { &mut self.parts[part - 1] }
+    }
+
+    fn add(&mut self, history: History) -> usize {
+        let Some(part) = self.unused.pop() else {
+            self.parts.push(history);
+            return self.parts.len();
+        };
+        *self.get(part) = history;
+        part
+    }
+
+    #[cold]
+    fn join(&mut self, part: usize) {
+        let mut open = Vec::from_iter(self.get(part).halves.take().into_iter().flatten());
+        while let Some(half) = open.pop() {
+            let blank = History::new(self.whole.writer.clone(), 0, Vec::new(), Vec::new());
+            let mut old = core::mem::replace(self.get(half), blank);
+            let (fences, joined) = (old.conflicts(None, Access::Write), self.get(part));
+            joined.earlier = Fence::latest(joined.earlier.iter().chain(&fences));
+            old.graphs.iter().for_each(|used| joined.keep_for(used.clone()));
+            open.extend(old.halves.into_iter().flatten());
+            self.unused.push(half);
+        }
+    }
+}
+
 pub(super) struct Uses {
-    history: Lock<History>,
+    histories: Lock<Histories>,
     /// The capture whose private pool the memory is from.
     allocated_in: Option<u64>,
+}
+
+/// The uses of one part.
+#[derive(Clone, Copy)]
+pub(super) struct PartUses<'a> {
+    all: &'a Uses,
+    part: usize,
 }
 
 impl Uses {
@@ -118,15 +189,42 @@ impl Uses {
         // A capture gets clean memory, or memory whose earlier owner is ordered within the graph.
         let written = if allocated_in.is_some() { 0 } else { own.ticket() };
         let first = |graph| GraphUse { graph, timeline: Some(own.clone()), access: Access::Write };
-        let history = History {
-            writer: own.clone(),
-            written,
-            reread: 0,
-            readers: BTreeMap::new(),
-            prune_above: FEW_READERS,
-            graphs: Vec::from_iter(capture.map(first)),
-        };
-        Self { history: Lock::new(history), allocated_in }
+        let whole =
+            History::new(own.clone(), written, Vec::from_iter(capture.map(first)), Vec::new());
+        let histories = Histories { whole, parts: Vec::new(), unused: Vec::new() };
+        Self { histories: Lock::new(histories), allocated_in }
+    }
+
+    pub fn of(&self, part: usize) -> PartUses<'_> {
+        PartUses { all: self, part }
+    }
+}
+
+impl PartUses<'_> {
+    fn with_all<T>(&self, section: impl FnOnce(&mut Histories) -> T) -> T {
+        self.all.histories.with(|all| {
+            if all.get(self.part).halves.is_some() {
+                all.join(self.part);
+            }
+            section(all)
+        })
+    }
+
+    fn with<T>(&self, section: impl FnOnce(&mut History) -> T) -> T {
+        self.with_all(|all| section(all.get(self.part)))
+    }
+
+    /// Returns two new parts. The caller holds this one exclusively.
+    pub fn split(&self) -> [usize; 2] {
+        self.with_all(|all| {
+            let old = all.get(self.part);
+            let (earlier, graphs) = (old.conflicts(None, Access::Write), old.graphs.clone());
+            let writer = old.writer.clone();
+            let halves = [(); 2].map(|()| {
+                all.add(History::new(writer.clone(), 0, graphs.clone(), earlier.clone()))
+            });
+            *all.get(self.part).halves.insert(halves)
+        })
     }
 
     /// Orders `user`, which is not capturing, behind the uses that conflict with this one, and notes
@@ -134,7 +232,7 @@ impl Uses {
     /// stream skip them.
     pub fn enter(&self, user: &Arc<Timeline>, access: Access) -> Result<()> {
         self.order(user, access)?;
-        self.history.with(|history| history.note(user, access, OPEN));
+        self.with(|history| history.note(user, access, OPEN));
         Ok(())
     }
 
@@ -147,7 +245,7 @@ impl Uses {
     ) -> Result<()> {
         self.order(user, access)?;
         // The use is noted even if `queue` fails or panics half way.
-        let _note = OnDrop(|| self.history.with(|h| h.note(user, access, user.ticket())));
+        let _note = OnDrop(|| self.with(|h| h.note(user, access, user.ticket())));
         queue()
     }
 
@@ -164,20 +262,20 @@ impl Uses {
     #[cold]
     fn prune_readers(&self) -> Result<()> {
         // These copies also keep any stream from being dropped under the lock.
-        let readers: Vec<Fence> = self.history.with(|h| h.readers.values().cloned().collect());
+        let readers: Vec<Fence> = self.with(|h| h.readers.values().cloned().collect());
         for reader in &readers {
             if reader.ticket != OPEN {
                 reader.poll()?;
             } else if reader.timeline.has_ended() {
                 let closed = reader.timeline.fence();
-                self.history.with(|history| {
+                self.with(|history| {
                     let known = history.readers.get_mut(&key(&closed.timeline));
                     known.into_iter().for_each(|known| known.ticket = closed.ticket);
                 });
                 closed.poll()?;
             }
         }
-        self.history.with(|history| {
+        self.with(|history| {
             history.readers.retain(|_, reader| !reader.is_done());
             // Less than double: an event that was only just recorded is rarely complete, so the new
             // readers stay for one more round, and must not make each round longer than the last.
@@ -190,7 +288,7 @@ impl Uses {
     /// Like `enter`, for a stream that is capturing `graph`.
     pub fn enter_graph(&self, user: &Arc<Timeline>, access: Access, graph: Capture) -> Result<()> {
         let (fences, graphs) =
-            self.history.with(|h| (h.conflicts(None, access), h.graph_conflicts(access)));
+            self.with(|h| (h.conflicts(None, access), h.graph_conflicts(access)));
         // A graph cannot wait for work outside it, so the host does. Only what its own stream queued
         // earlier is sure to be ahead of a launch.
         let mut outside = fences.iter().filter(|fence| !graph.began_on(&fence.timeline));
@@ -206,19 +304,13 @@ impl Uses {
     }
 
     pub fn keep_for(&self, graph: Capture, user: Option<&Arc<Timeline>>, access: Access) {
-        let stream = |used: &GraphUse| used.timeline.as_ref().map(key);
-        let (id, new) = (graph.id, GraphUse { graph, timeline: user.cloned(), access });
-        let is_same = |old: &&mut GraphUse| old.graph.id == id && stream(old) == user.map(key);
-        self.history.with(|history| match history.graphs.iter_mut().find(is_same) {
-            Some(old) => old.access = old.access.max(access),
-            None => history.graphs.push(new),
-        });
+        self.with(|history| history.keep_for(GraphUse { graph, timeline: user.cloned(), access }));
     }
 
     /// All that an access outside a graph must come after, launches of graphs included, and whether
     /// it is time to prune the readers.
     fn dependencies(&self, user: Option<&Arc<Timeline>>, access: Access) -> (Vec<Fence>, bool) {
-        let (mut fences, graphs, is_crowded) = self.history.with(|h| {
+        let (mut fences, graphs, is_crowded) = self.with(|h| {
             (h.conflicts(user, access), h.graph_conflicts(access), h.readers.len() > h.prune_above)
         });
         let origins =
@@ -239,10 +331,10 @@ impl Uses {
     pub fn others(&self, own: &Arc<Timeline>) -> Users {
         // Its own capture may reuse it on its own stream, and keeps it from everybody else.
         let is_own = |used: &GraphUse| {
-            Some(used.graph.id) == self.allocated_in
+            Some(used.graph.id) == self.all.allocated_in
                 && used.timeline.as_ref().is_some_and(|timeline| Arc::ptr_eq(timeline, own))
         };
-        self.history.with(|history| {
+        self.with(|history| {
             let graphs =
                 history.graphs.iter().filter(|used| used.graph.is_alive() && !is_own(used));
             let graphs = graphs.map(|used| used.graph.clone()).collect();

@@ -123,7 +123,8 @@ pub struct DeviceArray {
     device_shape: Option<Box<Shape>>,
     buffer: Buffer<u8>,
     /// The same contents on the host, until the next write. A copy may still be reading it.
-    pub(super) kept: Option<Box<HostArray>>,
+    /// With the era of its memory at the upload.
+    pub(super) kept: Option<Box<(HostArray, Option<u64>)>>,
 }
 
 impl DeviceArray {
@@ -195,8 +196,10 @@ impl DeviceArray {
     }
 
     /// The host copy that its upload [kept](Stream::upload_and_keep), unless it was written since.
+    /// Nor is there one while its tag sleeps, or after a discard.
     pub fn host_copy(&self) -> Option<&HostArray> {
-        self.kept.as_deref()
+        let is_current = |era: &Option<u64>| era.is_some() && *era == self.buffer.stream().era();
+        self.kept.as_deref().filter(|(_, era)| is_current(era)).map(|(copy, _)| copy)
     }
 }
 

@@ -52,6 +52,7 @@ impl Stream {
     /// an array is written, reading it back does not involve the device.
     #[track_caller]
     pub fn upload_and_keep(&self, mut from: HostValue) -> Result<DeviceValue, Rejected<HostValue>> {
+        let era = self.era();
         let queued = self
             .uninit_value(&from)
             .and_then(|mut to| self.queue_write_value(&mut to, &mut from).map(|()| to));
@@ -60,7 +61,9 @@ impl Stream {
             Err(error) => return Err(self.reject(error, from)),
         };
         self.record();
-        to.arrays_mut().zip(from.into_arrays()).for_each(|(to, from)| to.kept = Some(from.into()));
+        to.arrays_mut()
+            .zip(from.into_arrays())
+            .for_each(|(to, from)| to.kept = Some((from, era).into()));
         Ok(to)
     }
 
@@ -84,7 +87,7 @@ impl Stream {
         to: &mut Value<Array<B>>,
         from: &DeviceValue,
     ) -> Result<()> {
-        to.copy_each(from, |to, from| match &from.kept {
+        to.copy_each(from, |to, from| match from.host_copy() {
             Some(kept) => copy_on_host(to.bytes_mut(), kept.bytes(), ReadBy::Host),
             None => self.read(to.bytes_mut(), from.bytes()),
         })
@@ -136,9 +139,9 @@ impl Stream {
         from: &mut HostValue,
     ) -> Result<()> {
         to.accept(from)?;
-        to.arrays_mut()
-            .zip(from.arrays_mut())
-            .try_for_each(|(to, from)| self.queue_write(to.bytes_mut(), &mut from.bytes))
+        to.arrays_mut().zip(from.arrays_mut()).try_for_each(|(to, from)| {
+            to.bytes_mut().as_view_mut().queue_write(self, &mut from.bytes)
+        })
     }
 
     pub(crate) fn queue_download_value(&self, from: &DeviceValue) -> Result<HostValue> {
@@ -147,9 +150,9 @@ impl Stream {
     }
 
     fn queue_read_value(&self, to: &mut HostValue, from: &DeviceValue) -> Result<()> {
-        to.copy_each(from, |to, from| match &from.kept {
+        to.copy_each(from, |to, from| match from.host_copy() {
             Some(kept) => copy_on_host(to.bytes_mut(), kept.bytes(), ReadBy::Host),
-            None => self.queue_read(&mut to.bytes, from.bytes()),
+            None => from.bytes().as_view().queue_read(self, &mut to.bytes),
         })
     }
 }

@@ -25,9 +25,16 @@ use crate::transfer::{Direction, ReadBy, Rejected, copy_on_host};
 ///
 /// An item below 64 KiB waits in pinned memory instead, and the consumer's own stream copies it. It
 /// gives up its room when it is taken, until the host is 256 such items ahead of the device.
-#[derive(Clone)]
-pub struct Infeed(Arc<Feed<Item>>);
+pub struct Infeed<L = ()>(Arc<Feed<(Item, L)>>);
 
+/// Makes a pop's result of the item's value, if it has or was given one, and of its label.
+type Finish<L, T> = fn(Option<DeviceValue>, L) -> T;
+const HAS_VALUE: &str = "an item brings a value or is given one";
+
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a queue holds few, and a box would cost each an allocation"
+)]
 enum Item {
     Small(HostValue),
     Large { value: DeviceValue, staging: Vec<HostBuffer<u8>> },
@@ -50,17 +57,35 @@ impl Infeed {
         Self(Feed::new(stream, SMALL_IF_COPIED_OUT))
     }
 
-    fn is_small(&self, bytes: u64) -> bool {
-        bytes < self.0.small
-    }
-
     /// Copies a value to pinned memory, and queues its upload.
     #[track_caller]
     pub fn push<'a, B: AsRef<[u8]> + Sync>(
         &'a self,
         value: &'a Value<Array<B>>,
     ) -> Operation<'a, ()> {
-        let (stream, caller) = (&self.0.stream, Location::caller());
+        self.push_labelled(value, ())
+    }
+
+    /// Takes the next item's own buffers. Later work on `stream` waits for its upload.
+    #[track_caller]
+    pub fn pop<'a>(&'a self, stream: &'a Stream) -> Operation<'a, DeviceValue> {
+        self.pop_as(stream, |value, ()| value.expect(HAS_VALUE))
+    }
+}
+
+impl<L: Send + 'static> Infeed<L> {
+    fn is_small(&self, bytes: u64) -> bool {
+        bytes < self.0.small
+    }
+
+    /// Like [`push`](Infeed::push), with a label that the pop gives back. It is dropped if this fails.
+    #[track_caller]
+    pub fn push_labelled<'a, B: AsRef<[u8]> + Sync>(
+        &'a self,
+        value: &'a Value<Array<B>>,
+        label: L,
+    ) -> Operation<'a, ()> {
+        let (stream, caller, mut label) = (&self.0.stream, Location::caller(), Some(label));
         Operation::new(move |waker| {
             let room = ready!(self.room(value.size(), waker))?;
             let item = if self.is_small(room.bytes) {
@@ -74,21 +99,22 @@ impl Infeed {
                     (stream.uninit_value_for(caller, value)?, Vec::new());
                 for (to, from) in target.arrays_mut().zip(value.arrays()) {
                     // SAFETY: `write_with` orders the stream, and both arrays have the same shape.
-                    to.bytes_mut().write_with(stream, |addr| unsafe {
+                    to.bytes_mut().as_view_mut().write_with(stream, |addr| unsafe {
                         stream.stage(addr, from.bytes(), &mut staging)
                     })?;
                 }
                 stream.record();
                 Item::Large { value: target, staging }
             };
+            let item = (item, label.take().ok_or(Error::AlreadyTaken)?);
             Poll::Ready(room.commit(item, |item| item).map_err(|(error, _)| error))
         })
     }
 
     /// Takes room for an item, and pinned memory to fill in place. That saves the copy of
-    /// [`push`](Self::push). Items are in the order of their commits.
+    /// [`push`](Infeed::push). Items are in the order of their commits.
     #[track_caller]
-    pub fn reserve<'a>(&'a self, shape: &'a Value<Shape>) -> Operation<'a, Slot<'a>> {
+    pub fn reserve<'a>(&'a self, shape: &'a Value<Shape>) -> Operation<'a, Slot<'a, L>> {
         let (stream, caller) = (&self.0.stream, Location::caller());
         Operation::new(move |waker| {
             let room = ready!(self.room(shape.size(), waker))?;
@@ -99,30 +125,33 @@ impl Infeed {
         })
     }
 
-    /// Takes the next item's own buffers. Later work on `stream` waits for its upload.
+    /// Like [`pop`](Infeed::pop), with the item's label.
     #[track_caller]
-    pub fn pop<'a>(&'a self, stream: &'a Stream) -> Operation<'a, DeviceValue> {
+    pub fn pop_labelled<'a>(&'a self, stream: &'a Stream) -> Operation<'a, (DeviceValue, L)> {
+        self.pop_as(stream, |value, label| (value.expect(HAS_VALUE), label))
+    }
+
+    #[track_caller]
+    fn pop_as<'a, T: 'a>(&'a self, stream: &'a Stream, finish: Finish<L, T>) -> Operation<'a, T> {
         let caller: Caller = Location::caller();
         let consume = move |item: &mut Item| match item {
             Item::Small(host) => stream.queue_upload_value(caller, host).map(Some),
-            Item::Large { value, .. } => {
-                value.arrays().try_for_each(|a| a.bytes().order_for_read(stream)).map(|()| None)
-            }
+            Item::Large { value, .. } => value
+                .arrays()
+                .try_for_each(|a| a.bytes().as_view().order_for_read(stream))
+                .map(|()| None),
         };
-        self.take(stream, consume, |value| value.expect("an item brings a value or is given one"))
+        self.take(stream, consume, finish)
     }
 
     /// Queues on `stream` a copy of the next item into `to`. If the shapes differ, the item stays.
-    pub fn pop_into<'a>(
-        &'a self,
-        stream: &'a Stream,
-        to: &'a mut DeviceValue,
-    ) -> Operation<'a, ()> {
+    /// Returns its label.
+    pub fn pop_into<'a>(&'a self, stream: &'a Stream, to: &'a mut DeviceValue) -> Operation<'a, L> {
         let consume = move |item: &mut Item| match item {
             Item::Small(host) => stream.queue_write_value(to, host).map(|()| None),
             Item::Large { value, .. } => stream.copy_value(to, value).map(|()| None),
         };
-        self.take(stream, consume, drop)
+        self.take(stream, consume, |_, label| label)
     }
 
     /// Like [`pop_into`](Self::pop_into), with an address and a size for each array. For bindings.
@@ -152,7 +181,7 @@ impl Infeed {
                 Item::Large { value, .. } => {
                     let sources = value.arrays().map(|a| a.bytes()).filter(|from| !from.is_empty());
                     targets.zip(sources).try_for_each(|(addr, from)| {
-                        from.read_with(stream, |source| {
+                        from.as_view().read_with(stream, |source| {
                             // SAFETY: the caller's contract, and `read_with` orders the stream.
                             Ok(unsafe { stream.timeline.stream.copy(addr, source, from.size()) }?)
                         })
@@ -161,48 +190,53 @@ impl Infeed {
             };
             stream.shared.pool.observe(copied).map(|()| None)
         };
-        self.take(stream, consume, drop)
+        self.take(stream, consume, |_, _| ())
     }
 
     /// Drops the next item. Unlike a pop, it needs no memory. For bindings.
     #[doc(hidden)]
     pub fn discard(&self) -> Operation<'_, ()> {
-        self.take(&self.0.stream, |_| Ok(None), drop)
+        self.take(&self.0.stream, |_| Ok(None), |_, _| ())
     }
 
-    /// `finish` gets the item's own value, or else the one that `consume` made for it.
+    /// `consume` may make a value for an item that has none.
     fn take<'a, T: 'a>(
         &'a self,
         stream: &'a Stream,
         mut consume: impl FnMut(&mut Item) -> Result<Option<DeviceValue>> + Send + 'a,
-        finish: fn(Option<DeviceValue>) -> T,
+        finish: Finish<L, T>,
     ) -> Operation<'a, T> {
         let mut has_run_hook = false;
         Operation::new(move |waker| {
             stream.check_runtime(&self.0.stream.shared)?;
-            let mut front: Front<'_, Item> = ready!(self.0.front(&mut has_run_hook, waker))?;
+            let mut front: Front<'_, (Item, L)> = ready!(self.0.front(&mut has_run_hook, waker))?;
             stream.shared.pool.observe(stream.timeline.refuse_capture())?;
-            let made = consume(front.item())?;
+            let made = consume(&mut front.item().0)?;
             let reached = stream.timeline.fence();
             // A small item's pinned memory comes out too, so that it is dropped outside the lock.
-            let (own, needs_event, _host) =
-                front.take(|item, State { ring, backlog, .. }| match item {
-                    Item::Small(host) => {
-                        ring.release(host.size());
-                        (None, backlog.add_small(reached, host.size()), Some(host))
-                    }
-                    Item::Large { value, staging } => {
-                        backlog.add_large(Taken { reached, bytes: value.size(), staging });
-                        (Some(value), true, None)
-                    }
+            let (label, (own, needs_event, _host)) =
+                front.take(|(item, label), State { ring, backlog, .. }| {
+                    (
+                        label,
+                        match item {
+                            Item::Small(host) => {
+                                ring.release(host.size());
+                                (None, backlog.add_small(reached, host.size()), Some(host))
+                            }
+                            Item::Large { value, staging } => {
+                                backlog.add_large(Taken { reached, bytes: value.size(), staging });
+                                (Some(value), true, None)
+                            }
+                        },
+                    )
                 });
             // Now, so that a producer does not also wait for the work that uses the item.
             needs_event.then(|| stream.record());
-            Poll::Ready(Ok(finish(own.or(made))))
+            Poll::Ready(Ok(finish(own.or(made), label)))
         })
     }
 
-    fn room(&self, bytes: u64, waker: Option<&Waker>) -> Poll<Result<Permit<'_, Item>>> {
+    fn room(&self, bytes: u64, waker: Option<&Waker>) -> Poll<Result<Permit<'_, (Item, L)>>> {
         let feed = &*self.0;
         loop {
             if let Poll::Ready(room) = feed.reserve(bytes, waker) {
@@ -238,18 +272,18 @@ impl Infeed {
 /// # }
 /// ```
 #[must_use = "nothing is queued until the slot is committed"]
-pub struct Slot<'a> {
+pub struct Slot<'a, L = ()> {
     shape: &'a Value<Shape>,
     host: HostValue,
     /// `None` for a small item.
     target: Option<DeviceValue>,
-    _watch: PanicWatch<'a>,
-    room: Permit<'a, Item>,
+    _watch: PanicWatch<'a, L>,
+    room: Permit<'a, (Item, L)>,
 }
 
-struct PanicWatch<'a>(&'a Infeed);
+struct PanicWatch<'a, L>(&'a Infeed<L>);
 
-impl Drop for PanicWatch<'_> {
+impl<L> Drop for PanicWatch<'_, L> {
     fn drop(&mut self) {
         if crate::base::sync::is_panicking() {
             self.0.0.close(Error::Abandoned);
@@ -261,6 +295,13 @@ impl Slot<'_> {
     /// Starts the upload and queues the item. It does not wait. On an error the room is given back,
     /// and the error holds the filled memory.
     pub fn commit(self) -> Result<(), Rejected<HostValue>> {
+        self.commit_labelled(())
+    }
+}
+
+impl<L> Slot<'_, L> {
+    /// Like [`commit`](Slot::commit), with a label that the pop gives back.
+    pub fn commit_labelled(self, label: L) -> Result<(), Rejected<HostValue>> {
         let Self { shape, mut host, mut target, room, .. } = self;
         let stream = &room.feed.stream;
         // Another value may have been put in its place.
@@ -279,11 +320,12 @@ impl Slot<'_> {
             }
             None => Item::Small(host),
         };
-        room.commit(host, build).map_err(|(error, host)| stream.reject(error, host))
+        room.commit(host, |host| (build(host), label))
+            .map_err(|(error, host)| stream.reject(error, host))
     }
 }
 
-impl Deref for Slot<'_> {
+impl<L> Deref for Slot<'_, L> {
     type Target = HostValue;
 
     fn deref(&self) -> &HostValue {
@@ -291,13 +333,13 @@ impl Deref for Slot<'_> {
     }
 }
 
-impl DerefMut for Slot<'_> {
+impl<L> DerefMut for Slot<'_, L> {
     fn deref_mut(&mut self) -> &mut HostValue {
         &mut self.host
     }
 }
 
-impl core::fmt::Debug for Slot<'_> {
+impl<L> core::fmt::Debug for Slot<'_, L> {
     fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
         f.debug_tuple("Slot").field(&self.host).finish()
     }

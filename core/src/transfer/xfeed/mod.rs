@@ -21,6 +21,7 @@ use ring::Ring;
 use crate::base::error::{DeviceError, Error, Result};
 use crate::base::opaque_debug;
 use crate::base::sync::Lock;
+use crate::base::task::outside;
 use crate::base::wait::Waiters;
 use crate::handles::stream::Stream;
 use crate::pool::LossListener;
@@ -86,7 +87,7 @@ impl<T> Feed<T> {
     /// The front item. The hook runs once for an operation, however often that polls.
     fn front(&self, has_run_hook: &mut bool, waker: Option<&Waker>) -> Poll<Result<Front<'_, T>>> {
         if !core::mem::replace(has_run_hook, true) {
-            self.state.with(|state| state.before_pop.clone()).inspect(|hook| hook());
+            self.state.with(|state| state.before_pop.clone()).inspect(|hook| outside(&**hook));
         }
         let front = self.state.with(|State { ring, consumers, .. }| {
             let front = ring.check_out();
@@ -152,7 +153,7 @@ impl<T> Front<'_, T> {
             state.ring.check_in(None);
             (keep(item, state), state.on_empty.clone().filter(|_| state.ring.len() == 0))
         });
-        hook.inspect(|hook| hook());
+        hook.inspect(|hook| outside(&**hook));
         result
     }
 }
@@ -181,7 +182,7 @@ opaque_debug!(CloseGuard);
 /// The methods that both queues have. Each is a tuple struct over its `Arc<Feed<_>>`.
 macro_rules! queue_methods {
     ($name:ident) => {
-        impl $name {
+        impl<L: Send + 'static> $name<L> {
             pub(crate) fn on(stream: Stream) -> Self {
                 Self(Feed::new(stream, super::backlog::SMALL))
             }
@@ -238,7 +239,13 @@ macro_rules! queue_methods {
             }
         }
 
-        impl core::fmt::Debug for $name {
+        impl<L> Clone for $name<L> {
+            fn clone(&self) -> Self {
+                Self(self.0.clone())
+            }
+        }
+
+        impl<L: Send + 'static> core::fmt::Debug for $name<L> {
             fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
                 f.debug_struct(stringify!($name)).field("len", &self.len()).finish_non_exhaustive()
             }

@@ -5,6 +5,7 @@ use core::pin::Pin;
 use core::task::{Context, Poll, Waker};
 
 use crate::base::error::{Error, Result};
+use crate::base::task::Attempts;
 use crate::base::{opaque_debug, wait};
 
 /// With no waker, the function only looks and registers nothing.
@@ -16,14 +17,15 @@ type PollFn<'a, T> = Box<dyn FnMut(Option<&Waker>) -> Poll<Result<T>> + Send + '
 /// It happens all at once or not at all, so one that fails, times out or is dropped loses no item and
 /// no room.
 ///
-/// The form bounds the wait for the queue. An item's memory is allocated like any other, so at a
-/// pool's limit every form may wait for unfinished frees.
+/// An item's memory is allocated like any other, so at a pool's limit an operation may have to wait for
+/// frees. With the feature `std`, `.await` never blocks its thread for that. The other forms do: they
+/// bound only the wait for the queue.
 #[must_use = "an operation does nothing until it is tried, waited for or awaited"]
-pub struct Operation<'a, T>(Option<PollFn<'a, T>>);
+pub struct Operation<'a, T>(Option<PollFn<'a, T>>, Attempts);
 
 impl<'a, T> Operation<'a, T> {
     pub(super) fn new(poll: impl FnMut(Option<&Waker>) -> Poll<Result<T>> + Send + 'a) -> Self {
-        Self(Some(Box::new(poll)))
+        Self(Some(Box::new(poll)), Attempts::default())
     }
 
     fn step(&mut self, waker: Option<&Waker>) -> Poll<Result<T>> {
@@ -62,7 +64,11 @@ impl<T> Future for Operation<'_, T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
-        self.step(Some(context.waker()))
+        let Self(step, attempts) = &mut *self;
+        let poll = step.as_mut().ok_or(Error::AlreadyTaken)?;
+        let outcome = attempts.poll(context, || poll(Some(context.waker())));
+        step.take_if(|_| outcome.is_ready());
+        outcome
     }
 }
 

@@ -1,0 +1,185 @@
+//! Opens, resizes and drops blocks that grow in place, and takes their spare pages back.
+
+use alloc::sync::Arc;
+
+use super::reclaim::{DEPTH, Scope};
+use super::{Note, Pool, Request, Shard, TagId, Users};
+use crate::arena::{Owner, Room, Want};
+use crate::base::addr::{ByteSize, MAX_CAPACITY, QUANTUM, round_up};
+use crate::base::error::{Error, Result};
+use crate::base::sync::Lock;
+use crate::order::lanes::LaneId;
+use crate::order::timeline::{Fence, unless_capturing};
+use crate::vm::Residency;
+use crate::vm::regions::refuse_visitor;
+
+impl Pool {
+    /// Returns the address of a new block of no bytes, which can grow to the request's.
+    pub fn open_growable(&self, request: &Request<'_>, note: Option<Note>) -> Result<u64> {
+        refuse_visitor().and_then(|()| self.need_pages("a growable buffer"))?;
+        self.budget.with(|budget| budget.check_usable())?;
+        self.tag(request.tag).check_awake()?;
+        if request.bytes > MAX_CAPACITY || request.align > self.config.granule() {
+            let size = ByteSize(request.bytes);
+            let why = alloc::format!("the device has no addresses for a maximum of {size}");
+            return Err(Error::Unsupported(why.into()));
+        }
+        let (shard, size) =
+            (self.shards.home(request.tag), round_up(request.bytes, self.config.granule()));
+        // The block's own stream is behind its earlier work, as it is for any reuse.
+        let is_own = |fence: &Fence| Arc::ptr_eq(&fence.timeline, request.timeline);
+        let accept = |users: &Users| {
+            let events = || users.fences.iter().filter(|fence| !self.barrier.owns(fence));
+            let is_ordered = events().all(|fence| fence.is_done() || is_own(fence));
+            users.are_done() || (!users.has_graph() && is_ordered && events().any(is_own))
+        };
+        let note = note.map(Arc::new);
+        let admit = |Shard { arena, blocks, .. }: &mut Shard, range, lane| {
+            let id = arena.open_growable(range, lane);
+            blocks.extra_mut(arena, id).note = note.clone();
+            let header = arena.heap()[id].header;
+            blocks.admit(arena, (id, header), (0, 0), &self.id_ranges)
+        };
+        self.in_lane(request, |lane| {
+            let reuse =
+                |s: &mut Shard| s.arena.dropped_range(size, accept).map(|r| admit(s, r, lane));
+            shard.with(reuse).map_or_else(
+                || {
+                    let range = self
+                        .mapper
+                        .with_turn(|turn| (turn.reserve(size, size), self.bill(shard)).0);
+                    let range = self.observe(range.map_err(|refusal| refusal.error))?;
+                    Ok(shard.with(|shard| admit(shard, range, lane)))
+                },
+                Ok,
+            )
+        })
+    }
+
+    fn in_lane(
+        &self,
+        request: &Request<'_>,
+        act: impl FnOnce(LaneId) -> Result<u64>,
+    ) -> Result<u64> {
+        match request.tag {
+            TagId::NONE => act(request.lane),
+            tag => self.with_lane((tag, None), request.timeline, act),
+        }
+    }
+
+    /// A framework does not tell of all its streams, so its pages go only behind a barrier.
+    fn behind_barrier(&self, mut users: Users) -> Users {
+        users.fences.extend(self.barrier.fence());
+        users
+    }
+
+    /// Gives a block the request's bytes. A shrink comes with its `users`, and cannot fail.
+    pub fn resize(&self, addr: u64, request: &Request<'_>, users: Option<Users>) -> Result<()> {
+        let (shard, bytes, is_growth) =
+            (self.shards.home(request.tag), request.bytes, users.is_none());
+        let attempt = |shard: &mut Shard, users| {
+            let is_open = !is_growth || !(shard.is_lost() || shard.is_asleep());
+            is_open
+                .then_some(())
+                .ok_or(1u64)
+                .and_then(|()| shard.arena.need(addr, bytes, users))?;
+            shard.blocks.resize(&mut shard.arena, addr, bytes);
+            Ok::<_, u64>(())
+        };
+        let users = users.map(|users| self.behind_barrier(users));
+        let Err(missing) = shard.with(|shard| attempt(shard, users)) else { return Ok(()) };
+        let size = round_up(missing, self.config.granule());
+        self.observe(self.make_room(shard, size))?;
+        self.in_lane(request, |lane| {
+            let want = Want {
+                size,
+                bytes,
+                align: QUANTUM,
+                lane,
+                is_private: true,
+                extends: Some(addr),
+                ..Want::default()
+            };
+            let request = Request { bytes: size, lane, is_private: true, ..*request };
+            self.observe(self.serve(&request, want)).map(|_| 0)
+        })?;
+        shard.with(|Shard { arena, blocks, .. }| blocks.resize(arena, addr, bytes));
+        Ok(())
+    }
+
+    /// No free page can be mapped into a block's range, so as many go back to the driver as it will take.
+    fn make_room(&self, shard: &Lock<Shard>, bytes: u64) -> Result<()> {
+        let (ceiling, reserved) = (self.ceiling(), self.mapper.charged());
+        let surplus = shard.with(|Shard { arena, blocks, .. }| {
+            let room = Room { ceiling, reserved, peak: blocks.peak_with(bytes), ..Room::default() };
+            let is_any_free = arena.table.pages().bytes() > blocks.stats().in_use + bytes;
+            self.config
+                .source
+                .paged()
+                .filter(|_| is_any_free)
+                .map_or(0, |p| p.surplus(arena, bytes, &room))
+        });
+        if surplus > 0 && refuse_visitor().is_ok() {
+            self.collect(shard, Scope::All, DEPTH)?;
+            self.poll_spare(shard)?;
+            self.mapper.with_turn(|turn| {
+                shard.with(|Shard { arena, .. }| {
+                    let rest = surplus.saturating_sub(arena.release_spare(surplus));
+                    arena.release_clean_pages(Residency::Device, self.config.granule(), rest);
+                });
+                self.tidy(turn, shard, false);
+            });
+        }
+        Ok(())
+    }
+
+    /// Its range and pages become spare.
+    pub fn drop_growable(&self, addr: u64, tag: TagId, users: Users) {
+        // Now, or the events would stand behind all later work.
+        let _ = self.observe(users.fences.iter().try_for_each(Fence::record));
+        let (shard, users) = (self.shards.home(tag), self.behind_barrier(users));
+        shard.with(|shard| {
+            let (id, _) = shard.dismiss(addr, Owner::Growable)?;
+            let _ = shard.arena.need(addr, 0, Some(users));
+            shard.arena.close_growable(id);
+            Some(shard.blocks.take_extra(id))
+        });
+        shard.with(|shard| shard.starved.take()).wake();
+    }
+
+    /// Returns whether there are any spare pages.
+    fn advance_spare(
+        &self,
+        shard: &Lock<Shard>,
+        advance: fn(&Fence) -> Result<bool>,
+    ) -> Result<bool> {
+        let (is_any, fences) = shard.with(|Shard { arena, .. }| {
+            let idle = arena.spare_users().filter(|users| !users.has_graph());
+            (
+                arena.spare_users().next().is_some(),
+                Fence::latest(idle.flat_map(|users| &users.fences)),
+            )
+        });
+        let mut events = fences.iter().filter(|fence| !self.barrier.owns(fence));
+        events.try_for_each(|fence| advance(fence).map(drop)).map(|()| is_any)
+    }
+
+    pub(super) fn poll_spare(&self, shard: &Lock<Shard>) -> Result<bool> {
+        self.advance_spare(shard, Fence::poll)
+    }
+
+    pub(super) fn await_spare(&self, shard: &Lock<Shard>) -> Result<()> {
+        self.advance_spare(shard, |fence| unless_capturing(fence.synchronize())).map(drop)
+    }
+
+    /// Releases the spare pages whose work is done.
+    pub(super) fn release_spare(&self, shard: &Lock<Shard>) -> Result<()> {
+        if self.poll_spare(shard)? {
+            self.mapper.with_turn(|turn| {
+                shard.with(|shard| shard.arena.release_spare(u64::MAX));
+                self.tidy(turn, shard, false);
+            });
+        }
+        Ok(())
+    }
+}

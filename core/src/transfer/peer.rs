@@ -1,0 +1,82 @@
+//! Copies between two runtimes: directly where the devices reach each other, and else through the host.
+
+use bytemuck::Pod;
+
+use super::Direction;
+use crate::base::error::{Error, Result};
+use crate::handles::buffer::{View, ViewMut};
+use crate::handles::stream::Stream;
+
+const PIECE: u64 = 16 << 20;
+
+/// Runs `copy` with both addresses. Each side's failure is kept from the other's runtime, which a loss
+/// would poison: the outer error of `copy` is the source's.
+fn between<T>(
+    (to, stream): (&mut ViewMut<'_, T>, &Stream),
+    (from, source): (View<'_, T>, &Stream),
+    copy: impl FnOnce(u64, u64) -> Result<Result<()>>,
+) -> Result<()> {
+    let mut remote = Ok(());
+    to.write_with(stream, |target| {
+        let mut local = Ok(());
+        remote = from.read_with(source, |origin| copy(target, origin).map(|done| local = done));
+        local
+    })?;
+    stream.record();
+    remote
+}
+
+impl Stream {
+    /// Whether its device can copy from the memory of `source` directly.
+    pub(crate) fn reaches(&self, source: &Stream) -> Result<bool> {
+        let (own, peer) = (&self.shared.pool, &source.shared.pool);
+        // The driver's pool has access rules of its own.
+        Ok(!peer.has_driver_pool() && own.observe(own.device.enable_peer_access(&*peer.device))?)
+    }
+
+    /// Blocks until it is done. This stream [reaches](Self::reaches) `source`, a stream of `from`'s.
+    pub(crate) fn copy_directly<T: Pod>(
+        &self,
+        to: &mut ViewMut<'_, T>,
+        (from, source): (View<'_, T>, &Stream),
+    ) -> Result<()> {
+        between((to, self), (from, source), |target, origin| {
+            source.timeline.fence().synchronize()?;
+            let (device, peer) = (&self.shared.pool.device, &*source.shared.pool.device);
+            // SAFETY: `from` is written and stays borrowed, and this stream is ordered for `to`.
+            let queued = unsafe {
+                device.copy_from_peer(&*self.timeline.stream, target, (peer, origin), from.size())
+            };
+            let done = crate::base::background::retry(|| self.timeline.fence().synchronize());
+            Ok(queued.map_err(Error::from).and(done))
+        })
+    }
+
+    /// Blocks until `from` has been read, in pieces that overlap.
+    pub(crate) fn copy_through_host<T: Pod>(
+        &self,
+        to: &mut ViewMut<'_, T>,
+        (from, source): (View<'_, T>, &Stream),
+    ) -> Result<()> {
+        between((to, self), (from, source), |target, origin| {
+            let mut fetches = (0..from.size()).step_by(PIECE as usize).map(|at| {
+                let len = PIECE.min(from.size() - at) as usize;
+                let mut piece = source.host_pool().uninit::<u8>(len)?;
+                // SAFETY: the source's stream is ordered for it, and the transfer guards the piece.
+                unsafe { source.enqueue(Direction::Down, origin + at, &mut piece) }?;
+                Ok::<_, Error>((at, source.in_flight(piece)))
+            });
+            let (mut next, mut local) = (fetches.next().transpose()?, Ok(()));
+            while let Some((at, fetch)) = next.filter(|_| local.is_ok()) {
+                next = fetches.next().transpose()?;
+                let mut piece = fetch.wait()?;
+                local = source.host_pool().throttle(&self.timeline, 4 * PIECE).and_then(|()| {
+                    // SAFETY: this stream is ordered for the target, and the piece is dropped.
+                    unsafe { self.enqueue(Direction::Up, target + at, &mut piece) }?;
+                    self.timeline.fence().record()
+                });
+            }
+            Ok(local)
+        })
+    }
+}
