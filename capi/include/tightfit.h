@@ -100,6 +100,28 @@ tightfit_status tightfit_mark_use(const tightfit_stream* stream, void* block);
  * at once. It ignores null, and does nothing in a forked child. */
 tightfit_status tightfit_free(void* block);
 
+/* Growable blocks */
+
+/* A block that takes addresses for a maximum, and memory only as it grows. Its address never
+ * changes. It needs virtual memory. While a thread resizes or destroys one, no other may use it. */
+typedef struct tightfit_growable tightfit_growable;
+
+/* It starts with no bytes. */
+tightfit_status tightfit_growable_create(const tightfit_stream* stream, size_t max_bytes,
+                                         tightfit_growable** growable);
+
+/* New bytes hold whatever they held before. What it gives up is reused only behind the work queued
+ * so far on its streams. After a failure nothing has changed. */
+tightfit_status tightfit_growable_resize(tightfit_growable* growable, size_t bytes);
+
+/* Its address, for work on `stream`, which is one of its streams from now on. Called during a
+ * capture, it keeps the block's memory for as long as that graph lives. */
+tightfit_status tightfit_growable_use(const tightfit_growable* growable,
+                                      const tightfit_stream* stream, void** block);
+
+/* Like a resize to 0, and gives the addresses up too. Null is ignored. */
+void tightfit_growable_destroy(tightfit_growable* growable);
+
 /* Private pools */
 
 /* Memory for graphs. What is freed in it is reused only by this pool on the same stream, and is

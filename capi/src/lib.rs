@@ -7,6 +7,7 @@ mod blocks;
 mod device;
 #[doc(hidden)]
 pub mod gpu;
+mod growable;
 #[doc(hidden)]
 pub mod status;
 #[doc(hidden)]

@@ -90,6 +90,7 @@ fn explain(error: Option<Error>) -> Status {
             Error::BadSetting(_)
             | Error::BadAlignment(_)
             | Error::UnknownAddress(_)
+            | Error::PastMaximum { .. }
             | Error::WrongRuntime,
         ) => Status::InvalidArgument,
         _ => Status::Failed,

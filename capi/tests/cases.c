@@ -227,6 +227,25 @@ static void a_tag_overflows_sleeps_and_wakes(void) {
   CHECK(stats_of(0).asleep == 0 && stats_of(0).reserved == 6 * MIB);
 }
 
+static void a_growable_block_keeps_its_address(void) {
+  tightfit_stream* stream = stream_of(0, 0);
+  tightfit_growable* cache;
+  void *empty, *grown;
+  OK(tightfit_growable_create(stream, 64 * MIB, &cache));
+  OK(tightfit_growable_use(cache, stream, &empty));
+  OK(tightfit_growable_resize(cache, 7 * MIB));
+  FAILS(tightfit_growable_resize(cache, 9 * MIB), TIGHTFIT_OUT_OF_MEMORY, "full");
+  FAILS(tightfit_growable_resize(cache, 65 * MIB), TIGHTFIT_INVALID_ARGUMENT, "at most");
+  OK(tightfit_growable_use(cache, stream_of(0, OTHER), &grown));
+  CHECK(grown && grown == empty && stats_of(0).in_use == 7 * MIB);
+  FAILS(tightfit_free(grown), TIGHTFIT_INVALID_ARGUMENT, "owned by a buffer");
+  OK(tightfit_growable_resize(cache, 1));
+  OK(tightfit_free(block(stream, 6 * MIB)));
+  tightfit_growable_destroy(cache);
+  OK(tightfit_trim(0, NULL));
+  CHECK(stats_of(0).reserved == 0);
+}
+
 static void without_a_gpu_it_says_so(void) {
   tightfit_stream* stream;
   FAILS(tightfit_stream_open(0, NULL, &stream), TIGHTFIT_UNAVAILABLE, "no usable device");
@@ -248,6 +267,7 @@ int main(int count, char** arguments) {
   RUN(threads_share_a_pool_but_no_message);
   RUN(a_forked_child_frees_nothing_and_gets_nothing);
   RUN(a_tag_overflows_sleeps_and_wakes);
+  RUN(a_growable_block_keeps_its_address);
   RUN(without_a_gpu_it_says_so);
   CHECK(!"there is no such case");
 }

@@ -72,6 +72,7 @@ on_both! {
     running_out_is_told_apart_and_survived: "limit=8MiB",
     a_marked_block_waits_for_its_other_stream: "",
     a_private_pool_keeps_its_memory: "",
+    a_growable_block_keeps_its_address: "limit=8MiB",
     a_tag_overflows_sleeps_and_wakes: "",
     threads_share_a_pool_but_no_message: "",
     a_forked_child_frees_nothing_and_gets_nothing: "",

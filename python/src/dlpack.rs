@@ -102,6 +102,14 @@ fn wrap<T: Managed>(py: Python<'_>, managed: T) -> PyResult<Bound<'_, PyCapsule>
     }
 }
 
+impl Layout {
+    /// Its bytes, if that is a size.
+    pub fn size(&self) -> Option<usize> {
+        let times = |size: usize, length: &i64| size.checked_mul((*length).try_into().ok()?);
+        self.0.iter().try_fold(usize::from(self.2 / 8), times)
+    }
+}
+
 /// A row-major tensor over `size` bytes at `address`, which `owner` keeps.
 pub(crate) fn capsule(
     py: Python<'_>,

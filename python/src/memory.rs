@@ -1,10 +1,10 @@
 //! Device and pinned memory that lives as long as a Python object does.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, Weak};
 
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
-use tightfit::{Buffer, HostBuffer, Lease, Result};
+use tightfit::{Buffer, HostBuffer, Lease, Result, Stream};
 
 use crate::dlpack::{self, Layout, Place};
 use crate::error::Raise;
@@ -28,13 +28,32 @@ impl Drop for User {
 
 /// The buffer goes first, so that its free is behind each stream before that is let go.
 struct Shared {
-    buffer: Buffer<u8>,
+    buffer: RwLock<Buffer<u8>>,
     users: Mutex<Vec<User>>,
+    /// For each capsule, the bytes that it reaches.
+    lent: Mutex<Vec<(Weak<()>, usize)>>,
+}
+
+impl Shared {
+    fn new(buffer: Buffer<u8>, users: Vec<User>) -> Arc<Self> {
+        Arc::new(Self { buffer: buffer.into(), users: users.into(), lent: Mutex::default() })
+    }
+
+    fn buffer(&self) -> RwLockReadGuard<'_, Buffer<u8>> {
+        self.buffer.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn lent(&self) -> MutexGuard<'_, Vec<(Weak<()>, usize)>> {
+        let mut lent = self.lent.lock().unwrap_or_else(PoisonError::into_inner);
+        lent.retain(|(capsule, _)| capsule.strong_count() > 0);
+        lent
+    }
 }
 
 #[pyclass(frozen, module = "tightfit._native")]
 pub(crate) struct Memory {
     gpu: &'static Gpu,
+    is_growable: bool,
     shared: Arc<Shared>,
 }
 
@@ -49,18 +68,34 @@ impl Memory {
         stream: usize,
         keeper: Py<PyAny>,
     ) -> PyResult<Self> {
-        let mut user = User { lease: None, keeper: Some(keeper) };
-        let allocate = || {
-            let gpu = Gpu::open(device)?;
-            Ok((gpu, tags::on(user.lease.insert(gpu.lease(stream)?), |on| on.uninit(size))?))
+        Self::on_stream(py, (device, stream, keeper), |on| on.uninit(size))
+    }
+
+    /// The same with no bytes yet.
+    #[staticmethod]
+    fn growable(
+        py: Python<'_>,
+        device: i32,
+        max_size: usize,
+        stream: usize,
+        keeper: Py<PyAny>,
+    ) -> PyResult<Self> {
+        Self::on_stream(py, (device, stream, keeper), |on| on.growable(max_size))
+    }
+
+    /// It keeps the bytes that are lent, until a later call finds them given back.
+    fn resize(&self, py: Python<'_>, size: usize) -> PyResult<()> {
+        let resize = || {
+            let mut buffer = self.shared.buffer.write().unwrap_or_else(PoisonError::into_inner);
+            let least = self.shared.lent().iter().map(|lent| lent.1).fold(size, usize::max);
+            buffer.resize(least)
         };
-        let (gpu, buffer) = py.detach(allocate).raise()?;
-        Ok(Self { gpu, shared: Arc::new(Shared { buffer, users: Mutex::new(vec![user]) }) })
+        py.detach(resize).raise()
     }
 
     #[getter]
-    fn address(&self) -> u64 {
-        self.shared.buffer.address()
+    fn address(&self, py: Python<'_>) -> u64 {
+        py.detach(|| self.shared.buffer().address())
     }
 
     #[getter]
@@ -76,9 +111,23 @@ impl Memory {
         layout: Layout,
         stream: Option<usize>,
     ) -> PyResult<Bound<'py, PyCapsule>> {
-        let address = py.detach(|| self.address_for(stream)).raise()?;
-        let (size, owner) = (self.shared.buffer.len(), Box::new(self.shared.clone()));
-        dlpack::capsule(py, layout, self.dlpack_device(), (address, size), owner)
+        let (alive, size) = (Arc::new(()), layout.size());
+        let lend = || {
+            let buffer = self.shared.buffer();
+            // A growable buffer may have kept more than its owner asked for.
+            let is_part = |size: &usize| *size < buffer.len() && self.is_growable;
+            let size = size.filter(is_part).unwrap_or(buffer.len());
+            self.shared.lent().push((Arc::downgrade(&alive), size));
+            self.address_for(&buffer, stream).map(|address| (address, size))
+        };
+        let span = py.detach(lend).raise()?;
+        dlpack::capsule(
+            py,
+            layout,
+            self.dlpack_device(),
+            span,
+            Box::new((self.shared.clone(), alive)),
+        )
     }
 
     /// A DLPack capsule of a copy on the host.
@@ -91,12 +140,30 @@ impl Memory {
 
 impl Memory {
     pub fn of(gpu: &'static Gpu, buffer: Buffer<u8>) -> Self {
-        Self { gpu, shared: Arc::new(Shared { buffer, users: Mutex::default() }) }
+        Self { gpu, is_growable: false, shared: Shared::new(buffer, Vec::new()) }
+    }
+
+    fn on_stream(
+        py: Python<'_>,
+        (device, stream, keeper): (i32, usize, Py<PyAny>),
+        make: impl FnOnce(&Stream) -> Result<Buffer<u8>> + Send,
+    ) -> PyResult<Self> {
+        let mut user = User { lease: None, keeper: Some(keeper) };
+        let allocate = || {
+            let gpu = Gpu::open(device)?;
+            Ok((gpu, tags::on(user.lease.insert(gpu.lease(stream)?), make)?))
+        };
+        let (gpu, buffer) = py.detach(allocate).raise()?;
+        Ok(Self {
+            gpu,
+            is_growable: buffer.max_len() > buffer.len(),
+            shared: Shared::new(buffer, vec![user]),
+        })
     }
 
     /// Behind every borrower's work, since any of them may have written.
     fn contents(&self) -> Result<Vec<u8>> {
-        let Shared { buffer, users } = &*self.shared;
+        let (buffer, users) = (&self.shared.buffer(), &self.shared.users);
         let stream = self.gpu.runtime.download_stream()?;
         let users = users.lock().unwrap_or_else(PoisonError::into_inner);
         users.iter().flat_map(|user| &user.lease).try_for_each(|lease| stream.wait_for(lease))?;
@@ -104,8 +171,8 @@ impl Memory {
         stream.download(buffer)
     }
 
-    fn address_for(&self, stream: Option<usize>) -> Result<u64> {
-        let Shared { buffer, users } = &*self.shared;
+    fn address_for(&self, buffer: &Buffer<u8>, stream: Option<usize>) -> Result<u64> {
+        let users = &self.shared.users;
         let Some(stream) = stream else {
             return buffer.stream().synchronize().map(|()| buffer.address());
         };

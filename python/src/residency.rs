@@ -11,6 +11,11 @@ fn gpus_with(tag: Option<&str>) -> impl Iterator<Item = &'static Gpu> {
     Gpu::all_open().filter(move |gpu| tag.is_none_or(|name| gpu.find_tag(name).is_some()))
 }
 
+/// One GPU's kernels may use another's memory.
+fn finish_all_work() -> Result<()> {
+    Gpu::all_open().try_for_each(|gpu| gpu.framework.synchronize())
+}
+
 /// Returns the thread's tag until now.
 #[pyfunction]
 pub(crate) fn set_tag(name: Option<&str>) -> PyResult<Option<String>> {
@@ -29,8 +34,16 @@ pub(crate) fn set_cold(py: Python<'_>, device: i32, tag: &str, is_cold: bool) ->
 
 #[pyfunction]
 pub(crate) fn sleep(py: Python<'_>, tag: Option<&str>, keep: bool) -> PyResult<()> {
-    // SAFETY: the user's promise.
-    py.detach(|| gpus_with(tag).try_for_each(|gpu| unsafe { gpu.sleep(tag, keep) })).raise()
+    let sleep = || {
+        finish_all_work()?;
+        for (done, gpu) in gpus_with(tag).enumerate() {
+            let undo = |_: &_| gpus_with(tag).take(done).for_each(|gpu| _ = gpu.wake(tag));
+            // SAFETY: the user's promise.
+            unsafe { gpu.sleep(tag, keep) }.inspect_err(undo)?;
+        }
+        Ok(())
+    };
+    Result::raise(py.detach(sleep))
 }
 
 #[pyfunction]
@@ -42,5 +55,5 @@ pub(crate) fn wake(py: Python<'_>, tag: Option<&str>) -> PyResult<()> {
 pub(crate) fn rebalance(py: Python<'_>) -> PyResult<u64> {
     // SAFETY: the user's promise.
     let rebalance = |gpu: &Gpu| unsafe { gpu.runtime.rebalance() };
-    py.detach(|| Gpu::all_open().map(rebalance).sum::<Result<u64>>()).raise()
+    py.detach(|| finish_all_work().and_then(|()| Gpu::all_open().map(rebalance).sum())).raise()
 }

@@ -1,4 +1,4 @@
-"""Tags, sleep and overflow, on the mock. gpu/test_residency_torch.py has them under PyTorch."""
+"""Tags, sleep, overflow and growth, on the mock. gpu/test_residency_torch.py has PyTorch."""
 
 import concurrent.futures
 
@@ -78,3 +78,18 @@ def test_an_overflow_warns_once_with_its_line_and_cold_memory_takes_its_place(py
     run = python("-c", OVERFLOW, TIGHTFIT="backend=mock,limit=16MiB,overflow=32MiB")
     assert (run.stdout, run.stderr.count("tightfit: ")) == ("8 8\n", 1)
     assert "6 MiB of the 10 MiB requested at <string>:3 in block" in run.stderr
+
+
+@pytest.mark.process(TIGHTFIT="backend=mock")
+def test_growable_memory_keeps_what_is_lent():
+    memory = _native.Memory.growable(0, 64 * MIB, 0, None)
+    address = memory.address
+    memory.resize(8 * MIB)
+    capsule = memory.lend(((6 * MIB,), 1, 8, True), 0)
+    memory.resize(MIB)
+    tightfit.trim()
+    assert (memory.address, tightfit.stats()["reserved"]) == (address, 6 * MIB)
+    del capsule
+    memory.resize(MIB)
+    tightfit.trim()
+    assert tightfit.stats()["reserved"] == 2 * MIB

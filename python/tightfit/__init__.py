@@ -9,6 +9,7 @@ from . import cupy as cupy
 from . import torch as torch
 from ._dlpack import DeviceArray
 from ._errors import DeviceLostError, Error, OutOfMemoryError
+from ._growable import GrowableTensor
 from ._prefetch import prefetch
 from ._residency import rebalance, set_cold, sleep, tag, wake
 
@@ -17,6 +18,7 @@ __all__ = [
     "DeviceArray",
     "DeviceLostError",
     "Error",
+    "GrowableTensor",
     "OutOfMemoryError",
     "check",
     "prefetch",

@@ -55,7 +55,7 @@ def sleep(tag: str | None = None, *, keep: bool = True) -> None:
     tensors may be deleted, but using one faults the GPU, and allocating with the tag fails.
 
     Raises:
-        tightfit.OutOfMemoryError: If the host has no room for the contents. Nothing has changed.
+        tightfit.OutOfMemoryError: If the host has no room for the contents. The tag is awake.
         tightfit.Error: If there is no such tag, or a graph is being captured.
     """
     _check(tag)
@@ -66,7 +66,7 @@ def wake(tag: str | None = None) -> None:
     """Put memory behind the same addresses, so that tensors and captured graphs are valid again.
 
     Raises:
-        tightfit.OutOfMemoryError: If the GPU has no room. The tag still sleeps, and is whole.
+        tightfit.OutOfMemoryError: If a GPU has no room. There the tag still sleeps, and is whole.
     """
     _check(tag)
     _native.wake(tag)

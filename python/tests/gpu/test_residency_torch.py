@@ -89,3 +89,21 @@ def test_a_job_that_does_not_fit_gives_the_same_bits(python):
 def test_the_example_takes_turns_within_its_limit(python):
     run = python(EXAMPLE, TIGHTFIT="limit=3GiB")
     assert run.returncode == 0 and "turn 2: loss" in run.stdout, run.stderr
+
+
+def test_a_tensor_grows_under_a_captured_graph():
+    torch = installed()
+    cache, graph = tightfit.GrowableTensor((1 << 20, 1024), torch.bfloat16), torch.cuda.CUDAGraph()
+    assert cache.tensor.shape == (0, 1024)
+    first = cache.extend(torch.ones(3, 1024, device="cuda"))
+    with torch.cuda.graph(graph):
+        first += 1
+    whole = cache.extend(torch.zeros(100_000, 1024, device="cuda", dtype=torch.bfloat16))
+    graph.replay()
+    assert whole.data_ptr() == first.data_ptr() and whole.float().sum().item() == 6 * 1024
+    del whole
+    cache.resize(1)
+    tightfit.trim()
+    assert len(cache) == 1 and first.min().item() == 2 and tightfit.stats()["reserved"] < 100 * MIB
+    with pytest.raises(ValueError, match="at most"):
+        cache.resize(1 << 21)
