@@ -8,20 +8,18 @@ use core::task::Poll;
 use crate::base::sync::{Hook, Lock};
 use crate::base::wait::{Waiters, block_on};
 
-/// Changes the count of this thread's passes, and returns it if it is known.
-fn count_passes(change: isize) -> Option<isize> {
-    #[cfg(all(feature = "std", not(loom)))]
-    {
-        std::thread_local!(static HELD: core::cell::Cell<isize> = const { core::cell::Cell::new(0) });
-        HELD.set(HELD.get() + change);
-        Some(HELD.get())
-    }
-    #[cfg(not(all(feature = "std", not(loom))))]
-    None.and(Some(change))
+/// Changes the count of this thread's passes, and returns whether it may hold any.
+#[cfg(all(feature = "std", not(loom)))]
+fn count_passes(change: isize) -> bool {
+    std::thread_local!(static HELD: core::cell::Cell<isize> = const { core::cell::Cell::new(0) });
+    HELD.set(HELD.get() + change);
+    HELD.get() > 0
 }
 
-fn may_hold_pass() -> bool {
-    count_passes(0) != Some(0)
+/// Without thread-locals, any thread may.
+#[cfg(not(all(feature = "std", not(loom))))]
+fn count_passes(_: isize) -> bool {
+    true
 }
 
 #[derive(Default)]
@@ -37,7 +35,7 @@ struct State {
 impl State {
     /// `None` while it is closed. Then whether a pass was given, with its era.
     fn admit(&mut self) -> Option<Option<u64>> {
-        (!self.is_closing || (self.passes > 0 && may_hold_pass())).then(|| {
+        (!self.is_closing || (self.passes > 0 && count_passes(0))).then(|| {
             self.passes += usize::from(!self.is_asleep);
             (!self.is_asleep).then_some(self.era)
         })
