@@ -79,7 +79,7 @@ FAULTS = [
     ),
     Fault(
         "a free forgets the other streams",
-        "pool/deferred.rs",
+        "order/timeline.rs",
         "self.fences.is_empty() && self.graphs.is_empty()",
         "self.graphs.is_empty()",
         "random_programs",
@@ -122,8 +122,8 @@ FAULTS = [
     Fault(
         "other shards are not emptied before a failure",
         "pool/ladder.rs",
-        "for shard in others() {",
-        "for shard in others().take(0) {",
+        "for shard in pool.shards.except(own) {",
+        "for shard in pool.shards.except(own).take(0) {",
         "shards::",
     ),
     Fault(
