@@ -3,7 +3,7 @@
 use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{CudaStream, DriverError, LaunchArgs, PushKernelArg, SyncOnDrop};
 use tightfit_core::backend::DeviceStream;
-use tightfit_core::{Error, Result, Stream, View, ViewMut};
+use tightfit_core::{BufferView, BufferViewMut, Error, Result, Stream};
 
 use crate::device::Device;
 use crate::driver_stream::failed;
@@ -47,7 +47,7 @@ fn adopted(made_on: &Stream, stream: &CudaStream) -> Result<Option<Stream>> {
 
 /// The stream may be destroyed right after the call, so its work cannot be asked about later. cudarc
 /// waits for it instead, unless it is only being captured.
-fn for_foreign<'a, T>(view: View<'_, T>, stream: &'a CudaStream) -> Result<Pointer<'a>> {
+fn for_foreign<'a, T>(view: BufferView<'_, T>, stream: &'a CudaStream) -> Result<Pointer<'a>> {
     let runtime = view.stream().runtime();
     let device = runtime.backend::<Device>().ok_or(Error::WrongRuntime)?;
     // SAFETY: the wrapper is dropped within this call, while `stream` is borrowed.
@@ -71,7 +71,7 @@ fn report<'a>(error: &Error, stream: &CudaStream) -> Pointer<'a> {
     tracked(0)
 }
 
-pub(crate) fn for_read<'a, T>(view: View<'_, T>, stream: &'a CudaStream) -> Pointer<'a> {
+pub(crate) fn for_read<'a, T>(view: BufferView<'_, T>, stream: &'a CudaStream) -> Pointer<'a> {
     let ordered = adopted(view.stream(), stream).and_then(|adopted| match adopted {
         Some(own) => view.address_for_read(&own).map(tracked),
         None => for_foreign(view, stream),
@@ -79,7 +79,10 @@ pub(crate) fn for_read<'a, T>(view: View<'_, T>, stream: &'a CudaStream) -> Poin
     ordered.unwrap_or_else(|error| report(&error, stream))
 }
 
-pub(crate) fn for_write<'a, T>(view: &mut ViewMut<'_, T>, stream: &'a CudaStream) -> Pointer<'a> {
+pub(crate) fn for_write<'a, T>(
+    view: &mut BufferViewMut<'_, T>,
+    stream: &'a CudaStream,
+) -> Pointer<'a> {
     let ordered = adopted(view.as_view().stream(), stream).and_then(|adopted| match adopted {
         Some(own) => view.address_for_write(&own).map(tracked),
         None => for_foreign(view.as_view(), stream),

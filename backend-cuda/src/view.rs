@@ -13,14 +13,14 @@ use crate::pointer::{self, KernelArg, Pointer, check_launch};
 /// Some elements of a [`Buffer`], to read. It dereferences to the plain view for everything else.
 #[derive(Debug)]
 pub struct View<'a, T> {
-    plain: tightfit_core::View<'a, T>,
+    plain: tightfit_core::BufferView<'a, T>,
     made_on: &'a Arc<CudaStream>,
 }
 
 /// Some elements of a [`Buffer`], to write. It dereferences to the plain view for everything else.
 #[derive(Debug)]
 pub struct ViewMut<'a, T> {
-    plain: tightfit_core::ViewMut<'a, T>,
+    plain: tightfit_core::BufferViewMut<'a, T>,
     made_on: &'a Arc<CudaStream>,
 }
 
@@ -43,7 +43,7 @@ impl<'a, T> View<'a, T> {
         Ok(KernelArg(self.plain.address_slot()))
     }
 
-    /// See [`tightfit_core::View::cast`].
+    /// See [`tightfit_core::BufferView::cast`].
     pub fn cast<U: Pod>(self) -> Option<View<'a, U>> {
         Some(View { plain: self.plain.cast()?, made_on: self.made_on })
     }
@@ -56,25 +56,25 @@ impl<'a, T> ViewMut<'a, T> {
         Ok(KernelArg(self.plain.address_slot()))
     }
 
-    /// See [`tightfit_core::ViewMut::view_mut`].
+    /// See [`tightfit_core::BufferViewMut::view_mut`].
     pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Option<ViewMut<'_, T>> {
         Some(ViewMut { plain: self.plain.view_mut(range)?, made_on: self.made_on })
     }
 
-    /// See [`tightfit_core::ViewMut::split_at`].
+    /// See [`tightfit_core::BufferViewMut::split_at`].
     pub fn split_at(self, mid: usize) -> Option<(Self, Self)> {
         let ((left, right), made_on) = (self.plain.split_at(mid)?, self.made_on);
         Some((Self { plain: left, made_on }, Self { plain: right, made_on }))
     }
 
-    /// See [`tightfit_core::View::cast`].
+    /// See [`tightfit_core::BufferView::cast`].
     pub fn cast<U: Pod>(self) -> Option<ViewMut<'a, U>> {
         Some(ViewMut { plain: self.plain.cast()?, made_on: self.made_on })
     }
 }
 
 macro_rules! readable {
-    ($($view:ident: $read:expr),+) => {$(
+    ($($view:ident: $plain:ident, $read:expr),+) => {$(
         impl<T> DeviceSlice<T> for $view<'_, T> {
             fn len(&self) -> usize {
                 self.plain.len()
@@ -92,7 +92,7 @@ macro_rules! readable {
         }
 
         impl<'a, T> Deref for $view<'a, T> {
-            type Target = tightfit_core::$view<'a, T>;
+            type Target = tightfit_core::$plain<'a, T>;
 
             fn deref(&self) -> &Self::Target {
                 &self.plain
@@ -101,7 +101,7 @@ macro_rules! readable {
     )+};
 }
 
-readable!(View: Clone::clone, ViewMut: tightfit_core::ViewMut::as_view);
+readable!(View: BufferView, Clone::clone, ViewMut: BufferViewMut, tightfit_core::BufferViewMut::as_view);
 
 impl<T> DerefMut for ViewMut<'_, T> {
     fn deref_mut(&mut self) -> &mut Self::Target {

@@ -53,7 +53,7 @@ pub use bytemuck::Pod;
 #[doc(hidden)]
 pub use debug::explain;
 pub use debug::explain::{Explanation, Verdict};
-pub use handles::buffer::{Buffer, View, ViewMut};
+pub use handles::buffer::{Buffer, BufferView, BufferViewMut};
 #[doc(hidden)]
 pub use handles::lease::Lease;
 pub use handles::private::PrivatePool;

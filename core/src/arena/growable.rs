@@ -108,16 +108,19 @@ impl Arena {
         self.with_spare().map(|block| &block.users)
     }
 
-    /// Queues the release of spare pages that nobody uses any more, until that is `most` bytes. Returns
-    /// the bytes.
+    /// Queues the release of spare pages that nobody uses any more, until that is `most` bytes, and of
+    /// the dropped ranges that have none. Returns the bytes.
     pub fn release_spare(&mut self, most: u64) -> u64 {
         let idle = self.with_spare().filter(|block| block.users.are_done());
         let idle = Vec::from_iter(idle.map(|block| (block.range.start, self.spare_of(block))));
         let mut released = 0;
         for (addr, spare) in idle {
-            let end = Span { start: spare.end.saturating_sub(most - released), ..spare };
+            let end =
+                Span { start: spare.end.saturating_sub(most.saturating_sub(released)), ..spare };
             let span = self.table.pages().outer(end.intersect(spare));
-            self.table.release_pages(span);
+            if span.len() > 0 {
+                self.table.release_pages(span);
+            }
             let Some(block) = self.growables.0.get_mut(&addr) else { continue };
             block.mapped -= span.len();
             block.users = Users::default();
@@ -126,9 +129,6 @@ impl Arena {
                 self.growables.0.remove(&addr);
             }
             released += span.len();
-            if released >= most {
-                break;
-            }
         }
         released
     }

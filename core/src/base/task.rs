@@ -2,7 +2,8 @@
 //!
 //! An operation allocates, and an allocation may wait at many depths. Inside a poll each of those waits
 //! declines instead, which fails the operation. It changes nothing when it fails, so the task is woken
-//! a little later to try again.
+//! a little later to try again. It waits once for each stream, as a blocking call would: once that stream has
+//! passed the point at which it was first asked, the operation goes on without it.
 
 use core::task::{Context, Poll};
 
@@ -14,6 +15,8 @@ pub(crate) struct Attempts {
     /// When a wait first declined.
     #[cfg(feature = "std")]
     since: Option<std::time::Instant>,
+    #[cfg(feature = "std")]
+    awaited: alloc::vec::Vec<threaded::Awaited>,
 }
 
 #[cfg(feature = "std")]
@@ -21,7 +24,7 @@ pub(crate) use threaded::{declines, declines_until, outside, will_retry};
 
 /// Without threads nobody could wake the task, so waits block.
 #[cfg(not(feature = "std"))]
-pub(crate) fn declines(_: impl FnOnce() -> bool) -> bool {
+pub(crate) fn declines<F>(_: u64, _: impl FnOnce() -> Option<F>) -> bool {
     false
 }
 
@@ -49,7 +52,9 @@ impl Attempts {
 #[cfg(feature = "std")]
 mod threaded {
     use alloc::boxed::Box;
+    use alloc::vec::Vec;
     use core::cell::Cell;
+    use core::mem::ManuallyDrop;
     use core::time::Duration;
     use std::sync::LazyLock;
     use std::time::Instant;
@@ -61,39 +66,61 @@ mod threaded {
 
     const PAUSE: Duration = Duration::from_micros(500);
 
-    #[derive(Clone, Copy)]
+    /// A stream's id, and whether it has passed the point that was first waited for.
+    pub type Awaited = (u64, Box<dyn Fn() -> bool + Send>);
+
     struct Task {
         waited: Duration,
+        awaited: Vec<Awaited>,
         has_declined: bool,
     }
 
-    std::thread_local!(static TASK: Cell<Option<Task>> = const { Cell::new(None) });
-
-    fn decline_if(must_wait: impl FnOnce(Task) -> bool) -> Option<bool> {
-        let task = TASK.get()?;
-        let has_declined = must_wait(task);
-        TASK.set(Some(Task { has_declined: task.has_declined || has_declined, ..task }));
-        Some(has_declined)
+    std::thread_local! {
+        /// It has no destructor, so that it also serves a thread that is ending. It is `None` by then.
+        static TASK: Cell<ManuallyDrop<Option<Task>>> = const { Cell::new(ManuallyDrop::new(None)) };
     }
 
-    /// Whether a wait must fail instead, because this thread is in a poll and it `would_block`.
-    pub fn declines(would_block: impl FnOnce() -> bool) -> bool {
-        decline_if(|_| would_block()) == Some(true)
+    fn swap(task: Option<Task>) -> Option<Task> {
+        ManuallyDrop::into_inner(TASK.replace(ManuallyDrop::new(task)))
+    }
+
+    fn with_task<T>(act: impl FnOnce(&mut Task) -> T) -> Option<T> {
+        let mut task = swap(None)?;
+        let result = act(&mut task);
+        swap(Some(task));
+        Some(result)
+    }
+
+    /// Whether a wait for a stream must fail instead, because this thread is in a poll and it would block.
+    /// `unfinished` gives a way to ask again if it would.
+    pub fn declines<F: Fn() -> bool + Send + 'static>(
+        stream: u64,
+        unfinished: impl FnOnce() -> Option<F>,
+    ) -> bool {
+        let decline = |task: &mut Task| {
+            let Some(is_done) = unfinished() else { return false };
+            let has_passed =
+                task.awaited.iter().find(|(id, _)| *id == stream).map(|(_, ask)| ask());
+            task.awaited.extend(has_passed.is_none().then(|| (stream, Box::new(is_done) as _)));
+            task.has_declined |= has_passed != Some(true);
+            true
+        };
+        with_task(decline) == Some(true)
     }
 
     /// Whether this thread is in a poll. If so, it is tried again until it has waited this long.
     pub fn declines_until(patience: Duration) -> bool {
-        decline_if(|task| task.waited < patience).is_some()
+        with_task(|task| task.has_declined |= task.waited < patience).is_some()
     }
 
     /// Whether a failure now will be tried again.
     pub fn will_retry() -> bool {
-        TASK.get().is_some_and(|task| task.has_declined)
+        with_task(|task| task.has_declined) == Some(true)
     }
 
     fn as_task<T>(task: Option<Task>, code: impl FnOnce() -> T) -> T {
-        let outer = TASK.replace(task);
-        let _restore = OnDrop(|| TASK.set(outer));
+        let mut outer = swap(task);
+        let _restore = OnDrop(|| drop(swap(outer.take())));
         code()
     }
 
@@ -110,22 +137,24 @@ mod threaded {
         ) -> Poll<Result<T>> {
             static TIMER: LazyLock<Worker> = LazyLock::new(|| Worker::new("tightfit-retry"));
             let waited = self.since.map_or(Duration::ZERO, |since| since.elapsed());
+            let task =
+                Task { waited, awaited: core::mem::take(&mut self.awaited), has_declined: false };
             // A model's threads all have the same thread-locals.
-            let task = Some(Task { waited, has_declined: false }).filter(|_| !IS_MODEL);
-            match as_task(task, || (poll(), TASK.get())) {
-                (Poll::Ready(Err(error)), Some(Task { has_declined: true, .. }))
-                    if !error.is_device_lost() =>
-                {
-                    let (waker, now) = (context.waker().clone(), Instant::now());
-                    self.since.get_or_insert(now);
-                    TIMER.submit(Box::new(move || {
-                        std::thread::sleep(PAUSE.saturating_sub(now.elapsed()));
-                        waker.wake();
-                    }));
-                    Poll::Pending
-                }
-                (outcome, _) => outcome,
+            let (outcome, task) =
+                as_task(Some(task).filter(|_| !IS_MODEL), || (poll(), swap(None)));
+            let Some(Task { awaited, has_declined, .. }) = task else { return outcome };
+            self.awaited = awaited;
+            if !matches!(&outcome, Poll::Ready(Err(error)) if has_declined && !error.is_device_lost())
+            {
+                return outcome;
             }
+            let (waker, now) = (context.waker().clone(), Instant::now());
+            self.since.get_or_insert(now);
+            TIMER.submit(Box::new(move || {
+                std::thread::sleep(PAUSE.saturating_sub(now.elapsed()));
+                waker.wake();
+            }));
+            Poll::Pending
         }
     }
 }

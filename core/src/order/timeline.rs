@@ -241,7 +241,9 @@ impl Fence {
     /// Blocks the host.
     pub fn synchronize(&self) -> Result<()> {
         if let Some((ticket, event)) = self.timeline.event_for(self.ticket)? {
-            if task::declines(|| event.is_complete() == Ok(false)) {
+            let ask = |fence: Self| move || fence.poll() != Ok(false);
+            let unfinished = || (event.is_complete() == Ok(false)).then(|| ask(self.clone()));
+            if task::declines(self.timeline.id, unfinished) {
                 return Err(Error::WouldBlock);
             }
             event.synchronize()?;
@@ -266,10 +268,12 @@ impl Fence {
     }
 }
 
-/// Runs a wait, and tells whether it could be made: a capturing stream cannot be waited for.
+/// Runs a wait, and tells whether it could be made: a capturing stream cannot be waited for, and a
+/// [task] waits only once for each.
 pub(crate) fn unless_capturing(wait: Result<()>) -> Result<bool> {
     match wait {
         Err(Error::Capturing) => Ok(false),
+        Err(Error::WouldBlock) if !task::will_retry() => Ok(false),
         other => other.map(|()| true),
     }
 }

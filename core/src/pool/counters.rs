@@ -45,7 +45,14 @@ impl Pool {
     /// One tag's, or the sum of all.
     pub fn counters(&self, only: Option<TagId>) -> Counters {
         let chosen = self.tags().filter(|(tag, _)| only.is_none_or(|only| only == *tag));
-        chosen.map(|(_, state)| *state.counters.lock()).fold(Counters::default(), Counters::add)
+        let sum = chosen
+            .map(|(_, state)| *state.counters.lock())
+            .fold(Counters::default(), Counters::add);
+        // The driver's own pool may hold more than its blocks.
+        Counters {
+            reserved: only.map_or_else(|| self.mapper.reserved().now, |_| sum.reserved),
+            ..sum
+        }
     }
 
     pub(super) fn count(&self, tag: TagId, change: impl FnOnce(&mut Counters)) {

@@ -6,7 +6,7 @@ use super::reclaim::{DEPTH, Scope};
 use super::{Note, Pool, Request, Shard, TagId, Users};
 use crate::arena::{Owner, Room, Want};
 use crate::base::addr::{ByteSize, MAX_CAPACITY, QUANTUM, round_up};
-use crate::base::error::{Error, Result};
+use crate::base::error::{DeviceErrorKind, Error, Result};
 use crate::base::sync::Lock;
 use crate::order::lanes::LaneId;
 use crate::order::timeline::{Fence, unless_capturing};
@@ -40,20 +40,34 @@ impl Pool {
             let header = arena.heap()[id].header;
             blocks.admit(arena, (id, header), (0, 0), &self.id_ranges)
         };
-        self.in_lane(request, |lane| {
+        let reserve = || {
+            self.mapper.with_turn(|turn| {
+                shard.with(|shard| shard.arena.release_spare(0));
+                self.tidy(turn, shard, false);
+                (turn.reserve(size, size).map_err(|refusal| refusal.error), self.bill(shard)).0
+            })
+        };
+        self.observe(self.in_lane(request, |lane| {
             let reuse =
                 |s: &mut Shard| s.arena.dropped_range(size, accept).map(|r| admit(s, r, lane));
-            shard.with(reuse).map_or_else(
-                || {
-                    let range = self
-                        .mapper
-                        .with_turn(|turn| (turn.reserve(size, size), self.bill(shard)).0);
-                    let range = self.observe(range.map_err(|refusal| refusal.error))?;
-                    Ok(shard.with(|shard| admit(shard, range, lane)))
-                },
-                Ok,
-            )
-        })
+            if let Some(addr) = shard.with(reuse) {
+                return Ok(addr);
+            }
+            if let Some(addr) = self.poll_spare(shard).map(|_| shard.with(reuse))? {
+                return Ok(addr);
+            }
+            let range = match reserve() {
+                // Dropped blocks may have the addresses.
+                Err(error) if error.kind() == DeviceErrorKind::OutOfMemory => {
+                    self.shards.all().try_for_each(|s| {
+                        self.await_spare(s).and_then(|()| self.release_spare(s))
+                    })?;
+                    reserve()
+                }
+                other => other,
+            }?;
+            Ok(shard.with(|shard| admit(shard, range, lane)))
+        }))
     }
 
     fn in_lane(

@@ -3,8 +3,8 @@
 use bytemuck::Pod;
 
 use super::Runtime;
-use crate::base::error::{Result, same_length};
-use crate::handles::buffer::{Buffer, View, ViewMut};
+use crate::base::error::Result;
+use crate::handles::buffer::{Buffer, BufferView, BufferViewMut};
 use crate::handles::stream::Stream;
 use crate::transfer::xfeed::{Infeed, Outfeed};
 
@@ -16,26 +16,23 @@ impl Stream {
     }
 
     /// Copies from a buffer of another runtime, on any device and backend. It blocks until `from` has
-    /// been read.
+    /// been read, and the rest is queued on this stream.
     ///
-    /// Where this device has peer access to the other, its runtime's copy stream copies directly, behind
-    /// the earlier users of `to`. Otherwise the bytes pass through pinned host memory, in pieces that
-    /// overlap, and their upload is queued on this stream.
+    /// Up to 96 MiB pass through pinned host memory, so that the call need not wait for this stream. A
+    /// longer copy is like [`BufferViewMut::copy_from_peer`].
     pub fn copy_from_peer<T: Pod>(&self, to: &mut Buffer<T>, from: &Buffer<T>) -> Result<()> {
-        to.as_view_mut().copy_from_peer(self, from.as_view())
+        let source = &from.stream().runtime().download_stream()?;
+        self.copy_across(&mut to.as_view_mut(), (from.as_view(), source), false)
     }
 }
 
-impl<T: Pod> ViewMut<'_, T> {
-    /// See [`Stream::copy_from_peer`].
-    pub fn copy_from_peer(&mut self, stream: &Stream, from: View<'_, T>) -> Result<()> {
-        same_length(from.len(), self.len())?;
-        stream.shared.pool.observe(stream.timeline.refuse_capture())?;
-        let source = &from.stream().runtime().download_stream()?;
-        match stream.reaches(source)? {
-            true => stream.runtime().copy_stream()?.copy_directly(self, (from, source)),
-            false => stream.copy_through_host(self, (from, source)),
-        }
+impl<T: Pod> BufferViewMut<'_, T> {
+    /// Copies from a view of another runtime, on `stream`. It blocks until `from` has been read.
+    ///
+    /// With peer access between the devices the copy is direct, so the call waits for the stream's earlier
+    /// work. Without, the bytes pass through pinned host memory, in pieces that overlap.
+    pub fn copy_from_peer(&mut self, stream: &Stream, from: BufferView<'_, T>) -> Result<()> {
+        stream.copy_across(self, (from, &from.stream().runtime().download_stream()?), true)
     }
 }
 

@@ -3,17 +3,19 @@
 use bytemuck::Pod;
 
 use super::Direction;
-use crate::base::error::{Error, Result};
-use crate::handles::buffer::{View, ViewMut};
+use crate::base::error::{Error, Result, same_length};
+use crate::handles::buffer::{BufferView, BufferViewMut};
 use crate::handles::stream::Stream;
 
 const PIECE: u64 = 16 << 20;
+/// Through the host, a longer copy waits for its own stream too.
+const LONG: u64 = 6 * PIECE;
 
 /// Runs `copy` with both addresses. Each side's failure is kept from the other's runtime, which a loss
 /// would poison: the outer error of `copy` is the source's.
 fn between<T>(
-    (to, stream): (&mut ViewMut<'_, T>, &Stream),
-    (from, source): (View<'_, T>, &Stream),
+    (to, stream): (&mut BufferViewMut<'_, T>, &Stream),
+    (from, source): (BufferView<'_, T>, &Stream),
     copy: impl FnOnce(u64, u64) -> Result<Result<()>>,
 ) -> Result<()> {
     let mut remote = Ok(());
@@ -27,18 +29,33 @@ fn between<T>(
 }
 
 impl Stream {
-    /// Whether its device can copy from the memory of `source` directly.
-    pub(crate) fn reaches(&self, source: &Stream) -> Result<bool> {
+    /// Copies from a view of the runtime of `source`. Only if it `may_wait` for this stream's earlier work
+    /// is a short copy direct, as `from` must be read before its borrow ends.
+    pub(crate) fn copy_across<T: Pod>(
+        &self,
+        to: &mut BufferViewMut<'_, T>,
+        from: (BufferView<'_, T>, &Stream),
+        may_wait: bool,
+    ) -> Result<()> {
+        same_length(from.0.len(), to.len())?;
+        match (may_wait || from.0.size() > LONG) && self.reaches(from.1) {
+            true => self.copy_directly(to, from),
+            false => self.copy_through_host(to, from),
+        }
+    }
+
+    /// A failure may be either device's, and shows again on the way through the host if it lasts.
+    fn reaches(&self, source: &Stream) -> bool {
         let (own, peer) = (&self.shared.pool, &source.shared.pool);
         // The driver's pool has access rules of its own.
-        Ok(!peer.has_driver_pool() && own.observe(own.device.enable_peer_access(&*peer.device))?)
+        !peer.has_driver_pool() && own.device.enable_peer_access(&*peer.device) == Ok(true)
     }
 
     /// Blocks until it is done. This stream [reaches](Self::reaches) `source`, a stream of `from`'s.
-    pub(crate) fn copy_directly<T: Pod>(
+    fn copy_directly<T: Pod>(
         &self,
-        to: &mut ViewMut<'_, T>,
-        (from, source): (View<'_, T>, &Stream),
+        to: &mut BufferViewMut<'_, T>,
+        (from, source): (BufferView<'_, T>, &Stream),
     ) -> Result<()> {
         between((to, self), (from, source), |target, origin| {
             source.timeline.fence().synchronize()?;
@@ -53,10 +70,10 @@ impl Stream {
     }
 
     /// Blocks until `from` has been read, in pieces that overlap.
-    pub(crate) fn copy_through_host<T: Pod>(
+    fn copy_through_host<T: Pod>(
         &self,
-        to: &mut ViewMut<'_, T>,
-        (from, source): (View<'_, T>, &Stream),
+        to: &mut BufferViewMut<'_, T>,
+        (from, source): (BufferView<'_, T>, &Stream),
     ) -> Result<()> {
         between((to, self), (from, source), |target, origin| {
             let mut fetches = (0..from.size()).step_by(PIECE as usize).map(|at| {

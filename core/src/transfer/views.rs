@@ -6,11 +6,11 @@ use bytemuck::Pod;
 
 use super::{Direction, Rejected, Transfer};
 use crate::base::error::{Error, Result, same_length};
-use crate::handles::buffer::{Buffer, View, ViewMut};
+use crate::handles::buffer::{Buffer, BufferView, BufferViewMut};
 use crate::handles::stream::Stream;
 use crate::host::HostBuffer;
 
-impl<T: Pod> View<'_, T> {
+impl<T: Pod> BufferView<'_, T> {
     /// See [`Stream::download`].
     pub fn download(&self, stream: &Stream) -> Result<Vec<T>> {
         let data = bytemuck::allocation::try_zeroed_vec(self.len());
@@ -44,7 +44,7 @@ impl<T: Pod> View<'_, T> {
     }
 }
 
-impl<T: Pod> ViewMut<'_, T> {
+impl<T: Pod> BufferViewMut<'_, T> {
     /// See [`Stream::write`].
     pub fn write(&mut self, stream: &Stream, from: &[T]) -> Result<()> {
         same_length(from.len(), self.len())?;

@@ -140,3 +140,41 @@ fn it_needs_virtual_memory() {
         assert_eq!(error, "a growable buffer needs the allocator best-fit, with virtual memory");
     }
 }
+
+/// C and Python note every use as a read.
+#[test]
+fn bytes_given_up_are_reused_behind_their_streams() {
+    let gpu = mock::Device::new();
+    let (runtime, own) = start(gpu.builder());
+    let [first, second] = [(); 2].map(|()| runtime.stream().unwrap());
+    let mut cache = own.growable::<u8>(MIB).unwrap();
+    cache.resize(64).unwrap();
+    let hold = gpu.hold(&first);
+    gpu.fill(&first, cache.address_for_read(&first).unwrap(), 64, 1);
+    cache.resize(0).and_then(|()| cache.resize(64)).unwrap();
+    gpu.fill(&second, cache.address_for_read(&second).unwrap(), 64, 2);
+    drop(hold);
+    let _ = runtime.synchronize();
+    assert_eq!(gpu.check(), Ok(()));
+}
+
+#[test]
+fn dropped_ranges_do_not_use_up_the_addresses() {
+    let gpu = mock::Device::builder().address_capacity(gib(1024)).build();
+    let (_, stream) = start(gpu.builder());
+    for round in 0..2000 {
+        let made = stream.growable::<u8>((1 << 30) + round * 2 * MIB).map(drop);
+        assert_eq!(made, Ok(()), "round {round}");
+        stream.synchronize().unwrap();
+    }
+}
+
+#[test]
+fn dropped_ranges_of_ended_streams_are_reused() {
+    let gpu = mock::Device::builder().address_capacity(gib(1024)).build();
+    let (runtime, _) = start(gpu.builder());
+    for round in 0..2000 {
+        let made = runtime.stream().unwrap().growable::<u8>(4 << 30).map(drop);
+        assert_eq!(made, Ok(()), "round {round}");
+    }
+}

@@ -1,11 +1,13 @@
 //! What a server needs besides memory: futures that never block, labels, counters and peer copies.
 
 use std::pin::pin;
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use tightfit::{
-    Array, Error, HostPools, Infeed, Outfeed, Region, RegionVisitor, Slack, Value, mib, mock,
+    Array, Buffer, Error, HostPools, Infeed, Outfeed, Region, RegionVisitor, Slack, Value, mib,
+    mock,
 };
 
 use crate::rig::{Rig, holds, on_both, out_of_memory, start};
@@ -141,13 +143,15 @@ fn a_peer_copy_uses_the_host_only_without_peer_access() {
         let [(_, near), (_, far)] = gpus.each_ref().map(|gpu| start(gpu.builder()));
         let (mut from, mut to) = (far.uninit::<u8>(MIB).unwrap(), near.zeros::<u8>(MIB).unwrap());
         far.fill_bytes(&mut from, 9).unwrap();
-        near.copy_from_peer(&mut to, &from).unwrap();
+        to.as_view_mut().copy_from_peer(&near, from.as_view()).unwrap();
         far.fill_bytes(&mut from, 0).unwrap();
         let pinned: u64 = gpus.iter().map(|gpu| gpu.usage().pinned_bytes).sum();
         assert_eq!(pinned == 0, access == [true, true]);
         assert!(holds(&near, &to, 9) && gpus.iter().all(|gpu| gpu.check().is_ok()));
         gpus[1].lose();
-        assert!(near.copy_from_peer(&mut to, &from).unwrap_err().is_device_lost());
+        assert!(
+            to.as_view_mut().copy_from_peer(&near, from.as_view()).unwrap_err().is_device_lost()
+        );
         assert!(near.allocate(1).is_ok());
     }
 }
@@ -158,4 +162,45 @@ fn runtimes_on_one_gpu_copy_parts_of_buffers(rig: &dyn Rig) {
     to.view_mut(..2).unwrap().copy_from_peer(&near, from.view(1..).unwrap()).unwrap();
     assert_eq!(near.download(&to).unwrap(), [2, 3, 0]);
     assert!(matches!(to.as_view_mut().copy_from(&near, from.as_view()), Err(Error::WrongRuntime)));
+}
+
+/// Every step of `busy` ends, but the next is always queued by then.
+#[test]
+fn an_awaited_push_gets_past_a_stream_that_is_always_busy() {
+    let gpu = mock::Device::new();
+    let victim = Arc::new(Mutex::new(None::<Buffer<u8>>));
+    let spilled = victim.clone();
+    let hook = move |_: &_| spilled.lock().unwrap().take().is_some();
+    let (runtime, busy) = start(gpu.builder().limit(mib(8)).spill_hook(hook));
+    let (idle, tag) = (runtime.stream().unwrap(), runtime.tag("weights").unwrap());
+    // It pins a page of its own, so the live bytes leave room and the pages do not.
+    *victim.lock().unwrap() = Some(idle.tagged(&tag).unwrap().uninit(256).unwrap());
+    let _kept = busy.uninit::<u8>(256).unwrap();
+    let (infeed, data) = (runtime.infeed().unwrap(), vec![7; 6 * MIB]);
+    let value = item(&data);
+    let mut push = pin!(infeed.push(&value));
+    let mut holds = std::collections::VecDeque::new();
+    for _ in 0..500 {
+        holds.push_back(gpu.hold(&busy));
+        drop(busy.zeros::<u8>(256).unwrap());
+        if holds.len() > 1 {
+            holds.pop_front();
+        }
+        if let Poll::Ready(done) = push.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            return done.unwrap();
+        }
+    }
+    panic!("it is still pending");
+}
+
+#[test]
+fn a_short_copy_of_a_whole_buffer_is_queued_and_does_not_wait_for_its_stream() {
+    let gpus = [(); 2].map(|()| mock::Device::builder().peer_access(true).build());
+    let [(_, near), (_, far)] = gpus.each_ref().map(|gpu| start(gpu.builder()));
+    let (from, mut to) = (far.upload(&[9u8; 64]).unwrap(), near.zeros::<u8>(64).unwrap());
+    let hold = gpus[0].hold(&near);
+    gpus[0].fill(&near, to.address(), 64, 1);
+    near.copy_from_peer(&mut to, &from).unwrap();
+    drop(hold);
+    assert!(holds(&near, &to, 9) && gpus[0].check().is_ok());
 }

@@ -119,3 +119,36 @@ fn a_buffer_becomes_raw_behind_its_users_and_comes_back(rig: &dyn Rig) {
     free(&runtime, buffer.into_raw().unwrap());
     assert_eq!((runtime.stats().live_allocations, runtime.audit()), (0, Ok(())));
 }
+
+#[test]
+fn halves_let_finished_streams_go() {
+    use tightfit::backend::DeviceStream;
+    let held = [false, true].map(|by_halves| {
+        let (runtime, own) = start(mock::Device::new().builder());
+        let (mut all, mut backends) = (own.zeros::<u8>(8).unwrap(), Vec::new());
+        let mut write = |stream: &_| match by_halves {
+            true => all.as_view_mut().split_at(4).unwrap().0.fill_bytes(stream, 1).unwrap(),
+            false => all.view_mut(..4).unwrap().fill_bytes(stream, 1).unwrap(),
+        };
+        for _ in 0..100 {
+            let stream = runtime.stream().unwrap();
+            write(&stream);
+            backends.push(queue(&stream).clone());
+        }
+        for _ in 0..3 {
+            write(&own);
+            runtime.synchronize().and_then(|()| runtime.trim()).unwrap();
+        }
+        let _ = runtime.trim();
+        backends.iter().filter(|backend| !backend.is_unique()).count()
+    });
+    assert_eq!(held[1], held[0]);
+}
+
+#[test]
+fn a_buffer_made_in_a_graph_does_not_become_raw() {
+    let gpu = mock::Device::new();
+    let ((_, stream), mut made) = (start(gpu.builder()), None);
+    let _launch = gpu.capture(&stream, &mut || made = Some(stream.zeros::<u8>(64).unwrap()));
+    assert!(made.unwrap().into_raw().is_err());
+}

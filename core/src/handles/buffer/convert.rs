@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use super::{Buffer, cast_len};
+use super::{Buffer, WHOLE, cast_len};
 use crate::arena::Owner;
 use crate::base::addr::size_of_array;
 use crate::base::error::{Error, Result};
@@ -33,7 +33,7 @@ impl<T: Pod> Buffer<T> {
 
     fn disown(&mut self) -> Result<()> {
         let own = self.raw.stream.clone();
-        if self.raw.max_size.is_some() || self.raw.all_users().has_graph() {
+        if self.raw.max_size.is_some() || self.raw.uses.of(WHOLE).has_graph() {
             let why = "a growable buffer, or one that a graph uses, cannot become a raw allocation";
             return Err(Error::Unsupported(why.into()));
         }

@@ -4,7 +4,7 @@ use core::panic::Location;
 
 use bytemuck::Pod;
 
-use super::Buffer;
+use super::{Buffer, WHOLE};
 use crate::arena::Owner;
 use crate::base::addr::{QUANTUM, check_alignment, size_of_array};
 use crate::base::error::{Error, Result};
@@ -57,6 +57,9 @@ impl<T: Pod> Buffer<T> {
                 users,
                 Location::caller(),
             )?;
+            if len < self.len {
+                self.raw.uses.of(WHOLE).end_uses();
+            }
             self.len = len;
         }
         Ok(())
@@ -67,7 +70,7 @@ impl<T: Pod> Buffer<T> {
     pub(crate) fn extend_with(
         &mut self,
         more: usize,
-        fill: impl FnOnce(super::ViewMut<'_, T>) -> Result<()>,
+        fill: impl FnOnce(super::BufferViewMut<'_, T>) -> Result<()>,
     ) -> Result<()> {
         let len = self.len;
         self.resize(len.checked_add(more).ok_or(Error::SizeOverflow(more))?)?;
@@ -76,7 +79,11 @@ impl<T: Pod> Buffer<T> {
 
     /// [Grows](Self::resize) it by a copy of `from`, which is queued on `stream`.
     #[track_caller]
-    pub fn extend_from_view(&mut self, stream: &Stream, from: super::View<'_, T>) -> Result<()> {
+    pub fn extend_from_view(
+        &mut self,
+        stream: &Stream,
+        from: super::BufferView<'_, T>,
+    ) -> Result<()> {
         self.extend_with(from.len(), |mut end| end.copy_from(stream, from))
     }
 }

@@ -21,7 +21,7 @@ use crate::order::lanes::PrivateKey;
 use crate::order::timeline::Capture;
 use crate::pool::Users;
 use uses::{Access, Uses, WHOLE};
-pub use view::{View, ViewMut};
+pub use view::{BufferView, BufferViewMut};
 
 /// An array in device memory. Made by a [`Stream`], and usable on any stream of the same runtime.
 ///

@@ -53,7 +53,7 @@ struct History {
     /// With more readers than this, the finished ones are let go.
     prune_above: usize,
     graphs: Vec<GraphUse>,
-    /// The work on the other side of a split, which every access waits for until the next write.
+    /// The work on the other side of a split or a shrink, which every access waits for until the next write.
     earlier: Vec<Fence>,
     /// The parts that it was split into.
     halves: Option<[usize; 2]>,
@@ -86,6 +86,7 @@ impl History {
             ticket: ticket.min(timeline.ticket()),
         };
         self.written = self.written.min(self.writer.ticket());
+        self.earlier.retain(|fence| !fence.is_done());
         let mut fences =
             Vec::from_iter(self.earlier.iter().filter(|f| !is_user(&f.timeline)).cloned());
         if !is_user(&self.writer) {
@@ -214,10 +215,22 @@ impl PartUses<'_> {
         self.with_all(|all| section(all.get(self.part)))
     }
 
+    /// Makes later reads too wait for all uses so far, as some bytes will begin a new life.
+    pub fn end_uses(&self) {
+        self.with(|history| {
+            history.earlier = Fence::latest(&history.conflicts(None, Access::Write))
+        });
+    }
+
+    pub fn has_graph(&self) -> bool {
+        self.with(|history| history.graphs.iter().any(|used| used.graph.is_alive()))
+    }
+
     /// Returns two new parts. The caller holds this one exclusively.
     pub fn split(&self) -> [usize; 2] {
         self.with_all(|all| {
             let old = all.get(self.part);
+            old.graphs.retain(|used| used.graph.is_alive());
             let (earlier, graphs) = (old.conflicts(None, Access::Write), old.graphs.clone());
             let writer = old.writer.clone();
             let halves = [(); 2].map(|()| {
@@ -253,6 +266,10 @@ impl PartUses<'_> {
         let (dependencies, is_crowded) = self.dependencies(Some(user), access);
         if is_crowded && access == Access::Read {
             self.prune_readers()?;
+        }
+        // So that finished ones leave the list of earlier work.
+        if dependencies.len() > FEW_READERS && self.with(|h| h.earlier.len() > FEW_READERS) {
+            dependencies.iter().try_for_each(|fence| fence.poll().map(drop))?;
         }
         dependencies.iter().try_for_each(|fence| fence.order(user))
     }

@@ -32,7 +32,7 @@ use crate::order::gate::Pass;
 /// let _ = view.download(stream);
 /// # }
 /// ```
-pub struct View<'a, T> {
+pub struct BufferView<'a, T> {
     raw: &'a RawBuffer,
     /// Whose history orders it.
     part: usize,
@@ -44,7 +44,7 @@ pub struct View<'a, T> {
 /// Some elements of a [`Buffer`], to write. Streams are ordered as for the whole buffer, except that
 /// the halves of a [split](Self::split_at) do not wait for each other.
 ///
-/// Only a split gives two at once, and none is there together with a [`View`] of the same elements:
+/// Only a split gives two at once, and none is there together with a [`BufferView`] of the same elements:
 ///
 /// ```compile_fail,E0499
 /// # fn f(mut buffer: tightfit_core::Buffer<u8>) {
@@ -53,7 +53,7 @@ pub struct View<'a, T> {
 /// ```
 ///
 /// ```compile_fail,E0502
-/// # fn f(stream: &tightfit_core::Stream, mut part: tightfit_core::ViewMut<'_, u8>) {
+/// # fn f(stream: &tightfit_core::Stream, mut part: tightfit_core::BufferViewMut<'_, u8>) {
 /// let same = part.as_view();
 /// let _ = part.copy_from(stream, same);
 /// # }
@@ -66,12 +66,12 @@ pub struct View<'a, T> {
 /// let _ = left.fill_bytes(stream, 0);
 /// # }
 /// ```
-pub struct ViewMut<'a, T>(View<'a, T>);
+pub struct BufferViewMut<'a, T>(BufferView<'a, T>);
 
 impl<T> Buffer<T> {
     /// All its elements.
-    pub fn as_view(&self) -> View<'_, T> {
-        View {
+    pub fn as_view(&self) -> BufferView<'_, T> {
+        BufferView {
             raw: &self.raw,
             part: WHOLE,
             addr: self.raw.addr,
@@ -81,22 +81,22 @@ impl<T> Buffer<T> {
     }
 
     /// All its elements, to write.
-    pub fn as_view_mut(&mut self) -> ViewMut<'_, T> {
-        ViewMut(self.as_view())
+    pub fn as_view_mut(&mut self) -> BufferViewMut<'_, T> {
+        BufferViewMut(self.as_view())
     }
 
     /// The elements in `range`. `None` if it is out of bounds.
-    pub fn view(&self, range: impl RangeBounds<usize>) -> Option<View<'_, T>> {
+    pub fn view(&self, range: impl RangeBounds<usize>) -> Option<BufferView<'_, T>> {
         self.as_view().view(range)
     }
 
     /// The elements in `range`, to write. `None` if it is out of bounds.
-    pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Option<ViewMut<'_, T>> {
-        self.view(range).map(ViewMut)
+    pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Option<BufferViewMut<'_, T>> {
+        self.view(range).map(BufferViewMut)
     }
 }
 
-impl<'a, T> View<'a, T> {
+impl<'a, T> BufferView<'a, T> {
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.len
@@ -129,9 +129,9 @@ impl<'a, T> View<'a, T> {
     }
 
     /// The same bytes as another type. `None` unless they are aligned for it, and whole elements of it.
-    pub fn cast<U: Pod>(self) -> Option<View<'a, U>> {
+    pub fn cast<U: Pod>(self) -> Option<BufferView<'a, U>> {
         let (Self { raw, part, addr, .. }, len) = (self, cast_len::<U>(self.addr, self.size())?);
-        Some(View { raw, part, addr, len, element: PhantomData })
+        Some(BufferView { raw, part, addr, len, element: PhantomData })
     }
 
     /// See [`Buffer::address_for_read`].
@@ -160,7 +160,7 @@ impl<'a, T> View<'a, T> {
     }
 }
 
-impl<'a, T> ViewMut<'a, T> {
+impl<'a, T> BufferViewMut<'a, T> {
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.0.len
@@ -172,13 +172,13 @@ impl<'a, T> ViewMut<'a, T> {
     }
 
     /// The same elements, to read.
-    pub fn as_view(&self) -> View<'_, T> {
+    pub fn as_view(&self) -> BufferView<'_, T> {
         self.0
     }
 
     /// Its elements in `range`. `None` if it is out of bounds.
-    pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Option<ViewMut<'_, T>> {
-        self.0.view(range).map(ViewMut)
+    pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Option<BufferViewMut<'_, T>> {
+        self.0.view(range).map(BufferViewMut)
     }
 
     /// The elements before `mid`, and the rest. Work on the two can overlap on different streams, and
@@ -186,12 +186,12 @@ impl<'a, T> ViewMut<'a, T> {
     pub fn split_at(self, mid: usize) -> Option<(Self, Self)> {
         let (left, right) = self.0.view(..mid).zip(self.0.view(mid..))?;
         let [first, second] = self.0.uses().split();
-        Some((Self(View { part: first, ..left }), Self(View { part: second, ..right })))
+        Some((Self(BufferView { part: first, ..left }), Self(BufferView { part: second, ..right })))
     }
 
-    /// See [`View::cast`].
-    pub fn cast<U: Pod>(self) -> Option<ViewMut<'a, U>> {
-        self.0.cast().map(ViewMut)
+    /// See [`BufferView::cast`].
+    pub fn cast<U: Pod>(self) -> Option<BufferViewMut<'a, U>> {
+        self.0.cast().map(BufferViewMut)
     }
 
     /// See [`Buffer::address_for_write`].
@@ -213,7 +213,7 @@ impl<'a, T> ViewMut<'a, T> {
     }
 
     /// Queues a copy from a view of the same length and runtime.
-    pub fn copy_from(&mut self, stream: &Stream, from: View<'_, T>) -> Result<()> {
+    pub fn copy_from(&mut self, stream: &Stream, from: BufferView<'_, T>) -> Result<()> {
         same_length(from.len, self.0.len)?;
         stream.check_runtime(&self.0.raw.stream.shared)?;
         from.queue_on(stream, Access::Read, |source| {
@@ -224,13 +224,13 @@ impl<'a, T> ViewMut<'a, T> {
         })
     }
 
-    /// Like [`View::read_with`].
+    /// Like [`BufferView::read_with`].
     pub(crate) fn write_with(&mut self, stream: &Stream, work: impl Work) -> Result<()> {
         self.0.transfer(stream, Access::Write, work)
     }
 }
 
-impl<'a, T> View<'a, T> {
+impl<'a, T> BufferView<'a, T> {
     fn uses(&self) -> PartUses<'a> {
         self.raw.uses.of(self.part)
     }
@@ -294,22 +294,22 @@ impl<'a, T> View<'a, T> {
     }
 }
 
-impl<T> Clone for View<'_, T> {
+impl<T> Clone for BufferView<'_, T> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<T> Copy for View<'_, T> {}
+impl<T> Copy for BufferView<'_, T> {}
 
-impl<T> fmt::Debug for View<'_, T> {
+impl<T> fmt::Debug for BufferView<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "View<{}>[{}] at {:#x}", core::any::type_name::<T>(), self.len, self.addr)
+        write!(f, "BufferView<{}>[{}] at {:#x}", core::any::type_name::<T>(), self.len, self.addr)
     }
 }
 
-impl<T> fmt::Debug for ViewMut<'_, T> {
+impl<T> fmt::Debug for BufferViewMut<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("ViewMut").field(&self.0).finish()
+        f.debug_tuple("BufferViewMut").field(&self.0).finish()
     }
 }
