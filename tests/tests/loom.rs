@@ -483,8 +483,8 @@ fn against_a_sleep(configure: Configure, work: fn(&Stream, Buffer<u8>) -> tightf
             let worker = spawn(move || work(&on, buffer));
             // SAFETY: all work goes by way of buffers.
             unsafe { tag.sleep(Contents::Keep) }.unwrap();
-            assert_eq!(tag.stats().reserved, 0);
             assert!(matches!(worker.join().unwrap(), Ok(()) | Err(Error::Asleep { .. })));
+            assert_eq!(tag.stats().reserved, 0);
             tag.wake().unwrap();
         });
     });
@@ -507,12 +507,14 @@ fn a_poisoning_free_against_a_sleep() {
 
 #[test]
 fn a_write_against_a_rebalance() {
-    explore_within(2, || {
+    explore(|| {
         let configure: Configure = |builder| builder.overflow(PAGE as u64).on_report(|_| ());
         on_pool(1, configure, |a, _| {
             let (first, mut second, runtime) = (written(&a, 1), written(&a, 1), a.runtime());
             drop(first);
-            let writer = spawn(move || a.fill_bytes(&mut second, 7).map(|()| second));
+            let writer = spawn(move || {
+                a.fill_bytes(&mut second, 7).and_then(|()| a.synchronize()).map(|()| second)
+            });
             // SAFETY: all work goes by way of buffers.
             assert_eq!(unsafe { runtime.rebalance() }, Ok(PAGE as u64));
             let (second, mut bytes) = (writer.join().unwrap().unwrap(), [0]);
