@@ -191,6 +191,7 @@ def main() -> None:
         print(request, answers[-1], file=sys.stderr, flush=True)
         gc.collect()
         torch._C._cuda_clearCublasWorkspaces()
+        torch._C._host_emptyCache()
         torch.cuda.empty_cache()
     print(json.dumps(answers))
 
