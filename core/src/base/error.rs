@@ -106,6 +106,11 @@ impl Error {
         matches!(self, Self::Device(error) if error.kind == DeviceErrorKind::Lost)
     }
 
+    /// Whether the backend had no more memory or addresses to give.
+    pub(crate) fn is_refusal(&self) -> bool {
+        matches!(self, Self::Device(error) if error.kind == DeviceErrorKind::OutOfMemory)
+    }
+
     pub(crate) fn shape_mismatch(expected: &impl fmt::Display, found: &impl fmt::Display) -> Self {
         let (expected, found) = (expected.to_string().into(), found.to_string().into());
         Self::ShapeMismatch { expected, found }

@@ -26,7 +26,7 @@ use stream::Leases;
 
 use crate::arena::Owner;
 use crate::base::addr::QUANTUM;
-use crate::base::error::{Error, Result};
+use crate::base::error::Result;
 pub use crate::base::tally::Tally;
 use crate::device::DeviceStream;
 use crate::handles::private::PrivatePool;
@@ -153,7 +153,7 @@ impl Framework {
     /// Waits for all work on the device, also that of streams which the pool does not know.
     pub fn synchronize(&self) -> Result<()> {
         let pool = &self.runtime.shared.pool;
-        pool.observe(pool.synchronize_device())?.then_some(()).ok_or(Error::Capturing)
+        pool.observe(pool.await_device())
     }
 
     /// Whether its memory is in pages. If not, each block lies in one plain region.

@@ -82,9 +82,7 @@ impl Imported {
 
     fn release(&self) -> Result<()> {
         let (pool, vm) = (&self.runtime.shared.pool, virtual_memory(&self.runtime)?);
-        if !retry(|| pool.synchronize_device())? {
-            return Err(Error::Capturing);
-        }
+        retry(|| pool.await_device())?;
         // SAFETY: all of it is this value's, no work uses it any more, and a failed call changed nothing.
         unsafe {
             for &(page, mapping) in &self.pages {

@@ -105,11 +105,8 @@ impl Stream {
             return Ok(addr);
         }
         let request = self.request(owner, private, (bytes, align));
-        if self.tag == TagId::NONE || private.is_some() {
-            return self.shared.allocate_fully(request, caller);
-        }
         let allocate = |lane| self.shared.allocate_fully(Request { lane, ..request }, caller);
-        self.shared.pool.with_lane((self.tag, None), &self.timeline, allocate)
+        self.shared.pool.in_lane(&request, allocate)
     }
 
     /// It calls nothing of the backend's.

@@ -9,7 +9,7 @@ use alloc::vec::Vec;
 
 use super::{Pool, Shard};
 use crate::arena::Retention;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::sync::Lock;
 use crate::device::Immediate;
 use crate::order::lanes::{CLEAN, LaneId};
@@ -75,6 +75,11 @@ impl Pool {
         self.device.streams().map_or(Ok(()), |streams| streams.synchronize())?;
         ticket.into_iter().for_each(|(own, ticket)| own.advance_to(ticket));
         Ok(true)
+    }
+
+    /// A barrier that the caller cannot do without.
+    pub fn await_device(&self) -> Result<()> {
+        self.synchronize_device()?.then_some(()).ok_or(Error::Capturing)
     }
 
     /// Makes a barrier if that frees anything.

@@ -8,7 +8,7 @@ use crate::arena::{Owner, Room, Want};
 use crate::base::addr::{ByteSize, MAX_CAPACITY, QUANTUM, round_up};
 use crate::base::error::{DeviceErrorKind, Error, Result};
 use crate::base::sync::Lock;
-use crate::order::lanes::LaneId;
+
 use crate::order::timeline::{Fence, unless_capturing};
 use crate::vm::Residency;
 use crate::vm::regions::refuse_visitor;
@@ -68,17 +68,6 @@ impl Pool {
             }?;
             Ok(shard.with(|shard| admit(shard, range, lane)))
         }))
-    }
-
-    fn in_lane(
-        &self,
-        request: &Request<'_>,
-        act: impl FnOnce(LaneId) -> Result<u64>,
-    ) -> Result<u64> {
-        match request.tag {
-            TagId::NONE => act(request.lane),
-            tag => self.with_lane((tag, None), request.timeline, act),
-        }
     }
 
     /// A framework does not tell of all its streams, so its pages go only behind a barrier.

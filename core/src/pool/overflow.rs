@@ -22,10 +22,14 @@ impl Pool {
         self.sum(|shard| shard.arena.table.pages().on_host().now)
     }
 
-    /// The most that a pool with overflow reserves now.
+    /// The most that the pool reserves now. With overflow, that leaves the margin.
     pub(super) fn device_room(&self) -> Result<u64> {
         let (ceiling, granule) = (self.ceiling(), self.config.granule());
-        let Some(left) = self.mapper.host_pages()?.device_memory_left()? else {
+        let left = match self.config.choices.overflow {
+            0 => None,
+            _ => self.mapper.host_pages()?.device_memory_left()?,
+        };
+        let Some(left) = left else {
             return Ok(ceiling);
         };
         let margin = (MARGIN_GRANULES * granule).min(self.config.info.capacity / MARGIN_SHARE);
@@ -119,8 +123,8 @@ impl<'a> Attempt<'a, '_> {
 
     /// The cap that would serve it, if it is the cap that is too low.
     pub fn overflow_needed(&self) -> Option<u64> {
-        let is_open = self.pool.config.has_host_pages && !self.is_host_short;
-        let needed = self.pool.overflowed().saturating_add(self.shortfall().filter(|_| is_open)?);
+        (self.pool.config.has_host_pages && !self.is_host_short).then_some(())?;
+        let needed = self.pool.overflowed().saturating_add(self.shortfall()?);
         (needed > self.pool.config.choices.overflow && self.pool.mapper.host_can_spare(needed))
             .then_some(needed)
     }

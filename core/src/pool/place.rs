@@ -158,7 +158,7 @@ impl<'a, 'r> Attempt<'a, 'r> {
                     | Step::Extend { residency: Residency::Host, .. }
             );
             let has_other_tier = matches!(step, Step::Range { tier: Tier::Small, .. });
-            let Refusal { error, undo, granted, refused } = match self.take_step(turn, step) {
+            let refusal @ Refusal { granted, refused, .. } = match self.take_step(turn, step) {
                 Ok(None) => {
                     self.shard.with(|shard| shard.handovers += 1);
                     continue;
@@ -166,11 +166,9 @@ impl<'a, 'r> Attempt<'a, 'r> {
                 Ok(Some(claim)) => return Ok(Plan::Claimed(claim)),
                 Err(refusal) => refusal,
             };
-            self.shard.with(|shard| shard.arena.table.enqueue(undo));
-            let failure = self.pool.observe::<()>(Err(error.clone()));
-            self.pool.tidy(turn, self.shard, is_view);
+            let error = self.pool.roll_back(turn, self.shard, refusal, is_view);
             match () {
-                () if error.kind() != DeviceErrorKind::OutOfMemory => failure?,
+                () if !error.is_refusal() => return Err(error),
                 () if is_view => self.room.may_move = false,
                 () if has_other_tier => {}
                 () if is_on_host => {
@@ -179,7 +177,7 @@ impl<'a, 'r> Attempt<'a, 'r> {
                 }
                 // Out of addresses, which another shard may have.
                 () if refused == 0 && self.pool.shards.are_several() => return Ok(Plan::Stuck),
-                () if refused == 0 => failure?,
+                () if refused == 0 => return Err(error),
                 // Other users of the device have the rest. Carry on as under a lower limit, unless the
                 // driver's own pool may have more after a wait.
                 () => {

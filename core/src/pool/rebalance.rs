@@ -4,7 +4,7 @@
 use alloc::vec::Vec;
 
 use super::{Pool, Shard, TagId};
-use crate::base::error::{DeviceErrorKind, Error, Result};
+use crate::base::error::Result;
 use crate::base::sync::Lock;
 use crate::device::DeviceStream;
 use crate::vm::Residency::{self, Device, Host};
@@ -21,8 +21,7 @@ impl Pool {
             return Ok(0);
         }
         self.change_residency("overflow", |stream| {
-            let awake = self.tags().filter(|(_, state)| !state.gate.is_asleep());
-            let awake: Vec<TagId> = awake.map(|(tag, _)| tag).collect();
+            let awake = self.chosen(None, false);
             let (cold, hot): (Vec<_>, Vec<_>) = awake.iter().partition(|&&t| self.tag(t).is_cold());
             if self.overflowed() == 0 && cold.is_empty() {
                 return Ok(0);
@@ -65,9 +64,7 @@ impl Pool {
     ) -> Result<u64> {
         let of_tag = |&tag: &TagId| {
             self.tag(tag).gate.while_closed(|| {
-                if !self.synchronize_device()? {
-                    return Err(Error::Capturing);
-                }
+                self.await_device()?;
                 self.mapper.with_turn(|turn| {
                     // Whoever has registered the pages would go on using the old ones.
                     if self.budget.with(|budget| budget.is_visited) {
@@ -107,7 +104,7 @@ impl Pool {
             });
         shard.with(|shard| shard.arena.sort_by_residency());
         match result {
-            Err(Error::Device(error)) if error.kind() == DeviceErrorKind::OutOfMemory => Ok(moved),
+            Err(error) if error.is_refusal() => Ok(moved),
             other => other.map(|()| moved),
         }
     }

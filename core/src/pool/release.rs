@@ -62,10 +62,11 @@ impl Pool {
         turn: &Turn<'_>,
         shard: &Lock<Shard>,
         refusal: Refusal,
+        all_views: bool,
     ) -> Error {
         shard.with(|shard| shard.arena.table.enqueue(refusal.undo));
         let _ = self.observe::<()>(Err(refusal.error.clone()));
-        self.tidy(turn, shard, false);
+        self.tidy(turn, shard, all_views);
         refusal.error.into()
     }
 

@@ -12,7 +12,7 @@ use super::{Pool, Shard, TagId};
 use crate::arena::Want;
 use crate::base::addr::QUANTUM;
 use crate::base::background::retry;
-use crate::base::error::{DeviceErrorKind, Error, Result};
+use crate::base::error::{Error, Result};
 use crate::base::sync::Lock;
 use crate::device::{DeviceStream, Immediate};
 use crate::order::lanes::CLEAN;
@@ -28,10 +28,6 @@ type Listed<'a> = (&'a Lock<Shard>, Vec<Aliased>);
 
 fn bytes_of(pages: &[Aliased]) -> u64 {
     pages.iter().map(|one| one.page.home.len()).sum()
-}
-
-fn is_out_of_memory(error: &Error) -> bool {
-    matches!(error, Error::Device(error) if error.kind() == DeviceErrorKind::OutOfMemory)
 }
 
 impl Pool {
@@ -58,9 +54,7 @@ impl Pool {
 
     /// Waits until no work is left, and then releases the shards' free pages.
     pub(super) fn settle_down(&self, tags: &[TagId]) -> Result<()> {
-        if !self.synchronize_device()? {
-            return Err(Error::Capturing);
-        }
+        self.await_device()?;
         // These may be streams of other devices.
         let marked =
             self.shards.of(tags).flat_map(|shard| shard.with(|s| s.blocks.marked_streams()));
@@ -74,7 +68,7 @@ impl Pool {
         })
     }
 
-    fn chosen(&self, only: Option<TagId>, is_asleep: bool) -> Vec<TagId> {
+    pub(super) fn chosen(&self, only: Option<TagId>, is_asleep: bool) -> Vec<TagId> {
         let named = self.tags().filter(|(tag, _)| only.is_none_or(|only| only == *tag));
         named.filter(|(_, state)| state.gate.is_asleep() == is_asleep).map(|(tag, _)| tag).collect()
     }
@@ -177,8 +171,8 @@ impl Pool {
         let grown = backup.grow(turn, bytes, self.config.info.capacity);
         shard.with(|shard| shard.arena.table.backup = backup);
         self.bill(shard);
-        grown.map_err(|refusal| match self.roll_back(turn, shard, refusal) {
-            error if is_out_of_memory(&error) => Error::OutOfHostMemory(bytes),
+        grown.map_err(|refusal| match self.roll_back(turn, shard, refusal, false) {
+            error if error.is_refusal() => Error::OutOfHostMemory(bytes),
             error => error,
         })
     }
@@ -211,8 +205,7 @@ impl Pool {
         self.shards.of(tags).try_for_each(|shard| self.run_releases(turn, shard).map(drop))?;
         let (listed, before) = (self.list(turn, tags, None), self.mapper.charged());
         let needed: u64 = listed.iter().map(|(_, pages)| bytes_of(pages)).sum();
-        let room =
-            if self.config.choices.overflow > 0 { self.device_room()? } else { self.ceiling() };
+        let room = self.device_room()?;
         if needed > 0 && before + needed > room {
             return Ok(Err((needed, room)));
         }
@@ -234,7 +227,7 @@ impl Pool {
         }
         self.shards.of(tags).for_each(|shard| self.bill(shard));
         match result {
-            Err(error) if is_out_of_memory(&error) => Ok(Err((needed, most))),
+            Err(error) if error.is_refusal() => Ok(Err((needed, most))),
             other => other.map(Ok),
         }
     }

@@ -91,6 +91,18 @@ impl Pool {
         result
     }
 
+    /// Runs `allocate` with the request's lane, which for a tag is made or found now.
+    pub fn in_lane(
+        &self,
+        request: &Request<'_>,
+        allocate: impl FnOnce(LaneId) -> Result<u64>,
+    ) -> Result<u64> {
+        match request.tag == TagId::NONE || request.is_private {
+            true => allocate(request.lane),
+            false => self.with_lane((request.tag, None), request.timeline, allocate),
+        }
+    }
+
     /// Runs `allocate` with this stream's lane in a tag's home shard, or with its lane of a private pool
     /// there, which `keepers` now keep too.
     pub fn with_lane(

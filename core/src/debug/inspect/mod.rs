@@ -118,12 +118,13 @@ impl Inspection<'_> {
             self.log(Action::Failure, 0, *bytes, timeline.id);
         }
         let Some(claim) = claim? else { return Ok(0) };
-        let era = match is_masked.then(|| self.write_masks(&claim.facts, request.tag, timeline)) {
-            Some(Err(error)) => {
+        let written = is_masked.then(|| self.write_masks(&claim.facts, request.tag, timeline));
+        let era = match written.transpose() {
+            Ok(era) => era,
+            Err(error) => {
                 self.pool.cancel(claim);
                 return Err(error);
             }
-            written => written.and_then(Result::ok),
         };
         let site = self.options.keeps_sites().then(|| self.reporter.site(caller));
         let Allocation { address, tag, .. } = &claim.facts;

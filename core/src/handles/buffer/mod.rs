@@ -109,7 +109,7 @@ impl<T> Buffer<T> {
 
     /// The number of bytes.
     pub fn size(&self) -> u64 {
-        self.len as u64 * size_of::<T>() as u64
+        self.as_view().size()
     }
 
     /// The stream that it was made on.
