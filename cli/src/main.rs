@@ -11,6 +11,8 @@ mod pasted;
 mod progress;
 mod replay;
 mod report;
+#[cfg(target_os = "linux")]
+mod run;
 mod script;
 mod setup;
 mod simulate;
@@ -59,6 +61,12 @@ enum Command {
     /// Run a recorded job on every allocator, and search for the least memory that it needs
     #[command(after_help = "Exit status: 0 whether or not the job fits, 2 for bad input.")]
     Compare(StudyArgs),
+    /// Run any CUDA program on tightfit's pool
+    #[cfg(target_os = "linux")]
+    #[command(
+        after_help = "Exit status: the program's, 2 for bad input, 126 or 127 if it cannot be started."
+    )]
+    Run(run::Run),
 }
 
 #[derive(Args)]
@@ -215,6 +223,8 @@ fn main() -> ExitCode {
         Command::Replay(args) => replay(&args),
         Command::Explain(args) => explain(&args),
         Command::Compare(args) => compare(&args),
+        #[cfg(target_os = "linux")]
+        Command::Run(args) => return args.run().unwrap_or_else(fail),
     };
     let printed = report.and_then(|report| match writeln!(std::io::stdout(), "{report}") {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
@@ -222,7 +232,10 @@ fn main() -> ExitCode {
         }
         _ => Ok(()),
     });
-    let Err(failure) = printed else { return ExitCode::SUCCESS };
+    printed.map_or_else(fail, |()| ExitCode::SUCCESS)
+}
+
+fn fail(failure: Failure) -> ExitCode {
     let (status, message) = match failure {
         Failure::Run(message) => (1, message),
         Failure::Input(message) => (2, message),
