@@ -7,6 +7,7 @@
 mod tool;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::{Write, stderr};
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -70,7 +71,7 @@ fn follow_pools(tool: &'static Tool) {
         if matches!(gpu.runtime.allocator(), AllocatorKind::BestFit | AllocatorKind::Region)
             && let Err(error) = gpu.runtime.add_visitor(Heaps(tool))
         {
-            eprintln!("tightfit: compute-sanitizer will not see the pool's blocks: {error}");
+            let _ = writeln!(stderr(), "tightfit: the sanitizer will not see the blocks: {error}");
         }
     }
 }

@@ -36,7 +36,7 @@ impl Key {
     }
 }
 
-fn group(trace: &Trace, mut blocks: Vec<u32>) -> Groups<Key> {
+pub fn group(trace: &Trace, mut blocks: Vec<u32>) -> Groups<Key> {
     blocks.sort_unstable_by_key(|block| Key::of(trace, *block));
     let sized = |block: u32| (Key::of(trace, block), trace.ops[block as usize].size);
     Groups::of(blocks.into_iter().map(sized), GROUPS)

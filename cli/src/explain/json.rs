@@ -33,7 +33,7 @@ impl Explanation<'_> {
     }
 
     /// The last one, with neither a site nor a size, is all the others.
-    fn groups(&self, groups: &Groups<Key>) -> Vec<Value> {
+    pub(super) fn groups(&self, groups: &Groups<Key>) -> Vec<Value> {
         let row = |key, (blocks, bytes): (u64, u64)| {
             let (site, size) = match key {
                 Some(Key::Site(site)) => (Some(self.trace.site(site).to_string()), None),
@@ -90,6 +90,7 @@ impl Serialize for Explanation<'_> {
             "tightfit_peak_reserved_bytes": rerun.map(|rerun| rerun.peak_reserved),
             "tightfit_fits": rerun.and_then(|rerun| rerun.fits),
             "blocks_before_history": self.trace.early,
+            "process": self.process_json(),
             "warnings": self.trace.warnings,
         });
         report.serialize(serializer)

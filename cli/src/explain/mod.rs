@@ -6,13 +6,14 @@ mod json;
 mod map;
 mod page;
 mod pairs;
+mod process;
 mod text;
 mod timeline;
 
 pub use against::Difference;
-use tightfit::explain::Evidence;
+use tightfit::explain::{Evidence, Groups};
 
-use crate::analysis::{self, History, Incident, Peak};
+use crate::analysis::{self, History, Incident, Key, Peak};
 use crate::failure::Failure;
 use crate::progress;
 use crate::script::Script;
@@ -36,7 +37,9 @@ pub struct Explanation<'a> {
     evidence: Evidence,
     peak: Peak<'a>,
     history: History,
-    /// Or why there is none.
+    /// Only a recording lasts until its process ends.
+    never_freed: Option<Groups<Key>>,
+    /// Or why there is none, if one was wanted.
     rerun: Result<Rerun, String>,
 }
 
@@ -62,7 +65,11 @@ fn rerun(trace: &Trace) -> Result<Result<Rerun, String>, Failure> {
 impl<'a> Explanation<'a> {
     pub fn of(trace: &'a Trace, limit: Option<u64>) -> Result<Self, Failure> {
         analysis::check(trace).map_err(Failure::Input)?;
-        let mut rerun = rerun(trace)?;
+        let mut rerun = match (&trace.process, limit) {
+            // It ran on tightfit, so only another limit leaves something to simulate.
+            (Some(_), None) => Err(String::new()),
+            _ => rerun(trace)?,
+        };
         let mut incident = Incident::find(trace, limit);
         let capacity = analysis::capacity(limit, incident.as_ref());
         if let Ok(rerun) = &mut rerun
@@ -78,6 +85,7 @@ impl<'a> Explanation<'a> {
         bar.inc(1);
         let peak = Peak::of(trace);
         let evidence = peak.evidence(incident.as_ref(), &history);
-        Ok(Self { trace, capacity, incident, evidence, peak, history, rerun })
+        let never_freed = trace.process.as_ref().map(|_| analysis::group(trace, trace.leftovers()));
+        Ok(Self { trace, capacity, incident, evidence, peak, history, never_freed, rerun })
     }
 }

@@ -38,7 +38,7 @@ impl Explanation<'_> {
     pub(super) fn name(&self, key: &Key) -> String {
         match *key {
             Key::Site(site) => self.trace.site(site).to_string(),
-            Key::Size(size) if self.trace.is_snapshot => {
+            Key::Size(size) if self.trace.is_snapshot || self.trace.process.is_some() => {
                 format!("{} each, no call stack", ByteSize(size))
             }
             Key::Size(size) => format!("{} each", ByteSize(size)),
@@ -49,6 +49,7 @@ impl Explanation<'_> {
     pub(super) fn tables(&self) -> impl Iterator<Item = (&'static str, &Groups<Key>)> {
         let kept = self.history.growth.iter().map(|(_, kept)| (Growth::TITLE, kept));
         let all = [("Live at the peak", &self.peak.groups)].into_iter().chain(kept);
+        let all = all.chain(self.never_freed.iter().map(|groups| ("Never freed", groups)));
         all.filter(|(_, groups)| groups.blocks > 0)
     }
 
@@ -108,10 +109,11 @@ impl Explanation<'_> {
             add("holes", trapped, "between blocks, at the peak".into());
         }
         if let Some(reserved) = self.peak.most_reserved {
-            add("originally reserved", reserved, times(reserved));
+            add(self.reserved_label(), reserved, times(reserved));
         }
         match &self.rerun {
             Ok(rerun) => add("tightfit reserves", rerun.peak_reserved, times(rerun.peak_reserved)),
+            Err(why) if why.is_empty() => {}
             Err(why) => figures.push(["tightfit".into(), "not run".into(), why.clone()]),
         }
         if let Some(fits) = self.rerun.as_ref().ok().and_then(|rerun| rerun.fits) {
@@ -122,6 +124,7 @@ impl Explanation<'_> {
                 if has_failed { "with the failed request" } else { "on a simulated GPU" }.into(),
             ]);
         }
+        figures.extend(self.gpu_figures());
         figures
     }
 }

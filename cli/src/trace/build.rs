@@ -149,6 +149,27 @@ impl Builder {
         self.trace.marks.push((self.now(), mark));
     }
 
+    /// Puts it before the allocation that has just been made, if there is one.
+    pub fn mark_for_allocation(&mut self, mark: Mark) {
+        let is_latest = self.trace.marks.last().is_none_or(|(at, _)| *at < self.now());
+        let is_before = is_latest && self.trace.ops.last().is_some_and(|op| !op.is_free);
+        self.trace.marks.push((self.now().saturating_sub(is_before.into()), mark));
+    }
+
+    /// Of the block at this address, if it is live.
+    pub fn size_of(&self, pointer: u64) -> Option<u64> {
+        self.latest(pointer).filter(|(_, op)| !op.is_free).map(|(_, op)| op.size)
+    }
+
+    /// For a file that must not be refused: streams beyond the limit count as the default one.
+    pub fn stream_within_limit(&mut self, handle: u64) -> u64 {
+        if self.streams.len() < MAX_STREAMS - 1 || self.streams.contains_key(&handle) {
+            return handle;
+        }
+        self.warn(format!("streams after the first {} count as one", MAX_STREAMS - 1));
+        0
+    }
+
     /// The pool that PyTorch numbers so. Its ordinary one is `(0, 0)`.
     pub fn pool(&mut self, name: (u64, u64)) -> Result<Option<PoolId>, String> {
         if name != (0, 0) && !self.pools.contains_key(&name) {

@@ -10,8 +10,10 @@ mod others;
 mod pickle;
 mod profile;
 mod ranges;
+pub mod recording;
 mod sites;
 mod snapshot;
+mod stack;
 mod table;
 mod text;
 
@@ -22,7 +24,8 @@ pub use message::{Message, Speaker};
 pub use open::{Content, open};
 pub use others::{RECORD_NATIVE, RECORD_SNAPSHOT, RECORD_XLA};
 pub use ranges::Ranges;
-pub use sites::{Site, SiteId, printable};
+pub use sites::{Site, SiteId};
+pub use stack::{Symbols, printable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Op {
@@ -53,13 +56,15 @@ pub enum Format {
     Lifetimes,
     Snapshot,
     Profile,
+    /// What a process wrote under `tightfit run`.
+    Recording,
 }
 
 impl Format {
     /// What a place in such a file is counted in.
     pub fn unit(self) -> &'static str {
         match self {
-            Self::Log | Self::Lifetimes => "line",
+            Self::Log | Self::Lifetimes | Self::Recording => "line",
             Self::Snapshot | Self::Profile => "event",
         }
     }
@@ -70,6 +75,7 @@ impl Format {
             Self::Lifetimes => "the table",
             Self::Snapshot => "the snapshot",
             Self::Profile => "the profiler trace",
+            Self::Recording => "the recording",
         }
     }
 
@@ -134,6 +140,8 @@ pub struct Trace {
     pub format: Format,
     /// Whether PyTorch's allocator wrote it.
     pub is_snapshot: bool,
+    /// Only a recording has one.
+    pub process: Option<recording::Process>,
     pub slots: usize,
     pub streams: usize,
     pub warnings: Vec<String>,

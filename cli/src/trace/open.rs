@@ -5,7 +5,7 @@ use std::io::Read;
 use super::message::Scanner;
 use super::table::Finder;
 use super::text::{self, Text};
-use super::{Limits, Message, Trace, bytes, others, pickle, profile, snapshot};
+use super::{Limits, Message, Trace, bytes, others, pickle, profile, recording, snapshot};
 
 /// How many lines of titles and other output may stand above a table's header.
 const MAX_PREAMBLE: u32 = 1000;
@@ -46,6 +46,7 @@ pub fn open(input: impl Read, gpu: Option<u32>, limits: Limits) -> Result<Conten
     } else {
         match bytes::peek(text::decode(input))? {
             (head, input) if profile::is_trace(&head) => profile::read(input, gpu, limits)?,
+            (head, input) if recording::is_recording(&head) => recording::read(input, gpu, limits)?,
             (_, input) => return lines(Text::new(input, limits), gpu),
         }
     };

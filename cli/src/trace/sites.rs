@@ -1,20 +1,15 @@
-//! Reduces call stacks to sites.
-//!
-//! The innermost frame is the same few lines of a library for every tensor, and the whole stack tells
-//! too many apart. So a site is the innermost line of the user's own code, or else the operator.
-
-mod frame;
+//! Reduces call stacks to sites, and keeps one stack for each.
 
 use std::fmt;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
-pub use frame::Frame;
-use frame::{Origin, parts};
 use hashbrown::HashMap;
 use tightfit::explain::Scope;
 
 use super::pickle::Value;
+pub use super::stack::Frame;
+use super::stack::{self, Origin, parts, printable};
 
 /// A longer stack keeps this many frames, half from each end.
 const KEPT_FRAMES: usize = 512;
@@ -27,23 +22,8 @@ const REMEMBERED_FRAMES: usize = 1 << 23;
 const NAME_CHARS: usize = 60;
 /// The most folders that a name takes on to differ from another.
 const FOLDERS: usize = 3;
-/// Native frames that every allocation passes through.
-const PLUMBING: [&str; 6] = ["unwind", "Traceback", "gather", "c10::", "empty", "Allocator"];
 
 pub type SiteId = NonZeroU32;
-
-/// Spells out the characters that would steer a terminal or reorder the text around them.
-pub fn printable(text: &str) -> String {
-    let mut out = String::new();
-    for c in text.chars() {
-        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
-            out.extend(c.escape_default());
-        } else {
-            out.push(c);
-        }
-    }
-    out
-}
 
 fn short(text: &str) -> String {
     match text.char_indices().nth(NAME_CHARS) {
@@ -83,23 +63,6 @@ impl fmt::Display for Site {
         }
         f.write_str(&short(&self.frame.name))
     }
-}
-
-/// What names a stack that has none of the user's lines.
-fn stand_in(stack: &[Frame], origins: &[Origin]) -> Option<Frame> {
-    let from = |wanted| {
-        stack.iter().zip(origins).filter(move |(_, origin)| **origin == wanted).map(|pair| pair.0)
-    };
-    let function = |frame: &Frame| Frame::note(frame.function());
-    let is_telling = |name: &str| !PLUMBING.iter().any(|part| name.contains(part));
-    // Autograd's threads run no Python, and the node's name says the most.
-    let node = from(Origin::Native).find(|frame| frame.function().contains("Backward"));
-    let operator = || stack.iter().rev().filter_map(Frame::operator).find(|name| is_telling(name));
-    (node.map(function))
-        .or_else(|| operator().map(|name| Frame::note(&format!("aten::{name}"))))
-        .or_else(|| from(Origin::Package).chain(from(Origin::Machinery)).next().cloned())
-        .or_else(|| stack.iter().find(|frame| is_telling(frame.function())).map(function))
-        .or_else(|| stack.first().map(function))
 }
 
 fn cut(mut stack: Vec<Frame>, keep: usize) -> Vec<Frame> {
@@ -154,12 +117,13 @@ impl Sites {
 
     /// The site of a stack, which runs from the inside out.
     pub fn of_stack(&mut self, stack: Vec<Frame>) -> Option<SiteId> {
-        let (mut own, mut scope, mut origins) = (None, Scope::Unknown, Vec::new());
+        let (mut scope, mut origins) = (Scope::Unknown, Vec::new());
         for frame in &stack {
-            let origin = *self.origins.entry(frame.file.clone()).or_insert_with(|| frame.origin());
+            let by_file =
+                || *self.origins.entry(frame.file.clone()).or_insert_with(|| frame.origin());
+            let origin = frame.known_origin.unwrap_or_else(by_file);
             origins.push(origin);
-            own = own.or((origin == Origin::Own).then_some(frame));
-            if origin != Origin::Native {
+            if matches!(origin, Origin::Own | Origin::Package | Origin::Machinery) {
                 let known = self.scopes.entry(frame.name.clone());
                 scope = scope.max(*known.or_insert_with(|| Scope::of(&frame.name)));
                 // An optimizer's function is just called `step`.
@@ -168,7 +132,7 @@ impl Sites {
                 }
             }
         }
-        let frame = own.cloned().or_else(|| stand_in(&stack, &origins))?;
+        let frame = stack::site(&stack, &origins)?;
         let next = SiteId::MIN.saturating_add(self.list.len() as u32);
         let first = *self.by_frame.entry(frame.clone()).or_insert(next);
         Some(*self.by_scope.entry((first, scope)).or_insert_with(|| {

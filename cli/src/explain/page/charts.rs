@@ -94,7 +94,9 @@ impl Explanation<'_> {
         let is_shown = |(key, .., value): &Series| {
             *key == "most" || timeline.columns.iter().any(|column| value(column) > 0)
         };
-        let series: Vec<Series> = SERIES.into_iter().filter(is_shown).collect();
+        let mut series: Vec<Series> = SERIES.into_iter().filter(is_shown).collect();
+        let reserved = series.iter_mut().find(|(key, ..)| *key == "reserved");
+        reserved.into_iter().for_each(|(_, name, ..)| *name = self.reserved_label());
         let marks = self.marks();
         let data = loop {
             let data = self.timeline_data(&timeline, &series, &marks);

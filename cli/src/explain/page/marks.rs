@@ -63,7 +63,7 @@ impl Explanation<'_> {
             facts: facts(&[
                 ("requested", Some(walk.requested)),
                 ("pending frees", Some(walk.pending).filter(|bytes| *bytes > 0)),
-                ("originally reserved", walk.reserved()),
+                (self.reserved_label(), walk.reserved()),
             ]),
             site: (operation > 0).then(|| trace.site_of(walk.done - 1)).flatten(),
         }
@@ -86,7 +86,7 @@ impl Explanation<'_> {
                 ("asked for", Some(shortage.requested)),
                 ("live", Some(shortage.live)),
                 ("pending frees", Some(shortage.pending).filter(|bytes| *bytes > 0)),
-                ("originally reserved", reserved),
+                (self.reserved_label(), reserved),
                 ("largest free block", shortage.largest_free_block),
                 ("device", self.capacity),
             ]),

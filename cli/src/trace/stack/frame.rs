@@ -18,15 +18,19 @@ const GENERATED: [&str; 5] =
 const TYPED: [&str; 4] = ["<stdin", "<ipython-input", "<python-input", "<console"];
 
 /// Whose code a file holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Origin {
     Own,
     /// An installed package other than PyTorch.
     Package,
     /// PyTorch, Python's own library, or what a compiler wrote.
     Machinery,
-    /// Anything but Python.
+    /// Anything but Python, unless it is known to be one of the others.
     Native,
+    /// Compiled code that is not installed, and has no lines.
+    Program,
+    /// What lies between a call of CUDA's and the pool.
+    Runtime,
 }
 
 /// Either slash may separate folders, whichever platform reads the file.
@@ -75,12 +79,14 @@ pub struct Frame {
     pub file: Arc<str>,
     pub line: u64,
     pub name: Arc<str>,
+    /// For compiled code whose library is known. Without a line, its file is a library and an offset.
+    pub known_origin: Option<Origin>,
 }
 
 impl Frame {
     /// An operator has no file.
     pub fn new(file: Arc<str>, line: u64, name: Arc<str>) -> Self {
-        Self { file, line, name }
+        Self { file, line, name, known_origin: None }
     }
 
     /// A line of a stack that is only words.
@@ -89,7 +95,7 @@ impl Frame {
     }
 
     pub fn origin(&self) -> Origin {
-        Origin::of(&self.file)
+        self.known_origin.unwrap_or_else(|| Origin::of(&self.file))
     }
 
     /// Whether it is in the user's own code.
@@ -118,6 +124,9 @@ impl fmt::Display for Frame {
         let inside = ["-packages/", "-packages\\"].iter().find_map(|at| self.file.rsplit_once(at));
         match inside.map_or(&*self.file, |(_, file)| file) {
             "" | "??" => f.write_str(&printable(&self.name)),
+            file if self.line == 0 && self.known_origin.is_some() => {
+                f.write_str(printable(&format!("{file} {}", self.name)).trim_end())
+            }
             file => write!(f, "{}:{} {}", printable(file), self.line, printable(&self.name)),
         }
     }
