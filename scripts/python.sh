@@ -60,7 +60,8 @@ build() (
 
 test() (
     install "$wheels"
-    python3 -m pytest --gpu --numprocesses auto python/tests
+    python3 -m pytest --gpu --numprocesses auto -m "not fills_gpu" python/tests
+    python3 -m pytest --gpu -m fills_gpu python/tests
 )
 
 bench() (

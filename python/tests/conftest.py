@@ -28,6 +28,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "process(**variables): runs in a process of its own")
     config.addinivalue_line("markers", "gpu(*libraries, **variables): the same, on a real GPU")
+    config.addinivalue_line("markers", "fills_gpu: no other test can run beside it")
 
 
 @functools.cache

@@ -20,6 +20,7 @@ def installed():
     return torch
 
 
+@pytest.mark.fills_gpu
 def test_a_graph_wakes_after_another_process_has_had_the_gpu():
     torch = installed()
     graph = torch.cuda.CUDAGraph()
