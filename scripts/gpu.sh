@@ -65,7 +65,7 @@ build-torch() {
 build() {
     build-allocator
     collect bin build --release -p tightfit-cli
-    collect tests test --no-run -p tightfit-conformance -p tightfit-cli --test suite --bin tightfit
+    collect tests test --no-run -p tightfit-conformance -p tightfit-cli --test suite --lib
     collect benches bench --no-run -p tightfit --bench growable --bench guards --bench scaling --bench transfers
     collect examples build --release -p tightfit --examples
     build-capi

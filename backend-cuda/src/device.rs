@@ -126,7 +126,13 @@ impl Device {
     /// bindings.
     #[doc(hidden)]
     pub fn allow_peer(&self, peer: &Self) -> DeviceResult<()> {
-        self.access.allow(&self.driver, &peer.driver)
+        self.allow_device(peer.context().cu_device())
+    }
+
+    /// The same for a GPU that need not be open.
+    #[doc(hidden)]
+    pub fn allow_device(&self, peer: sys::CUdevice) -> DeviceResult<()> {
+        self.access.allow(&self.driver, peer)
     }
 
     /// Another library's stream. For bindings.
@@ -188,7 +194,7 @@ fn page_properties(
     // SAFETY: a C struct of integers, pointers and enums, for each of which zero is valid.
     let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
     properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-    properties.location = location_of(context);
+    properties.location = location_of(context.cu_device());
     properties.allocFlags.gpuDirectRDMACapable = is_for_rdma.into();
     if is_exportable {
         properties.requestedHandleTypes = AS_DESCRIPTOR;

@@ -191,9 +191,8 @@ impl Driver {
     }
 }
 
-pub(crate) fn location_of(context: &CudaContext) -> sys::CUmemLocation {
-    let location =
-        [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, context.cu_device()];
+pub(crate) fn location_of(device: sys::CUdevice) -> sys::CUmemLocation {
+    let location = [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, device];
     // SAFETY: a location is a type and an id in every toolkit; only the id's Rust name varies.
     unsafe { std::mem::transmute::<[i32; 2], sys::CUmemLocation>(location) }
 }

@@ -10,8 +10,7 @@ use crate::driver::{Driver, call, location_of};
 
 #[derive(Default)]
 struct Grants {
-    /// By ordinal.
-    peers: BTreeMap<usize, sys::CUmemAccessDesc>,
+    peers: BTreeMap<sys::CUdevice, sys::CUmemAccessDesc>,
     /// Sizes by address.
     mappings: BTreeMap<u64, u64>,
 }
@@ -33,9 +32,9 @@ unsafe fn grant(
     unsafe { call!(driver, cuMemSetAccess(addr, size as usize, to, 1)) }
 }
 
-fn access_for(gpu: &Driver) -> sys::CUmemAccessDesc {
+fn access_for(gpu: sys::CUdevice) -> sys::CUmemAccessDesc {
     sys::CUmemAccessDesc {
-        location: location_of(&gpu.context),
+        location: location_of(gpu),
         flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
     }
 }
@@ -52,7 +51,7 @@ impl PeerAccess {
     /// It is mapped until `unmap`.
     pub unsafe fn open(&self, own: &Driver, addr: u64, size: u64) -> DeviceResult<()> {
         let mut grants = self.grants();
-        for to in [&access_for(own)].into_iter().chain(grants.peers.values()) {
+        for to in [&access_for(own.context.cu_device())].into_iter().chain(grants.peers.values()) {
             // SAFETY: the caller's contract.
             unsafe { grant(own, (addr, size), to) }?;
         }
@@ -95,20 +94,20 @@ impl PeerAccess {
                 }
             })?;
         }
-        if is_enabled { self.allow(own, peer).map(|()| true) } else { Ok(false) }
+        if is_enabled { self.allow(own, devices.0).map(|()| true) } else { Ok(false) }
     }
 
     /// Opens all mappings to `peer`, now and from now on.
-    pub fn allow(&self, own: &Driver, peer: &Driver) -> DeviceResult<()> {
+    pub fn allow(&self, own: &Driver, peer: sys::CUdevice) -> DeviceResult<()> {
         let (mut grants, to) = (self.grants(), access_for(peer));
-        if grants.peers.contains_key(&peer.context.ordinal()) {
+        if grants.peers.contains_key(&peer) {
             return Ok(());
         }
         for (&addr, &size) in &grants.mappings {
             // SAFETY: a listed mapping stays until the lock is released.
             unsafe { grant(own, (addr, size), &to) }?;
         }
-        grants.peers.insert(peer.context.ordinal(), to);
+        grants.peers.insert(peer, to);
         Ok(())
     }
 }

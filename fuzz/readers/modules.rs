@@ -1,4 +1,4 @@
-// The command is a binary, so each target compiles its modules in, and uses a part of them.
+// The command exports none of its modules, so each target compiles them in, and uses a part of them.
 #[allow(dead_code, unused_imports)]
 #[path = "../../cli/src/analysis/mod.rs"]
 mod analysis;

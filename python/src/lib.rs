@@ -55,6 +55,12 @@ mod _native {
         Ok(())
     }
 
+    /// Runs the `tightfit` command, and returns its exit status.
+    #[pyfunction]
+    fn command(arguments: Vec<std::ffi::OsString>) -> u8 {
+        tightfit_cli::main(arguments)
+    }
+
     /// Whether `TIGHTFIT` selects the mock. Fails if it cannot be read. Does not start CUDA.
     #[pyfunction]
     fn uses_mock() -> PyResult<bool> {

@@ -39,6 +39,14 @@ def library(torch: Torch) -> Path:
     path = _cache() / f"torch-{_key(torch)}.so"
     if path.exists():
         return path
+    try:
+        _make(torch, path)
+    except Error as error:
+        raise Error(f"{str(error).rstrip()}\nOr {_versions.WITHOUT_ADAPTER}") from error.__cause__
+    return path
+
+
+def _make(torch: Torch, path: Path) -> None:
     command = [*_compiler(), *torch.flags]
     for folder in [torch.folder / "include", *_cuda_headers(torch.cuda)]:
         command += ["-isystem", str(folder)]
@@ -56,7 +64,6 @@ def library(torch: Torch) -> Path:
             f"cannot build tightfit's allocator in {path.parent}: {error}. "
             "Set TIGHTFIT_CACHE to a folder that you can write to"
         ) from error
-    return path
 
 
 def _advice(torch: Torch) -> str:

@@ -9,6 +9,7 @@ Release = tuple[int, int]
 
 OLDEST: Release = (2, 8)
 NEWEST: Release = (2, 16)
+WITHOUT_ADAPTER = "use `tightfit run -- python ...`, which builds nothing and suits any PyTorch"
 # They are loaded by the time that the result is, so it needs no path to them.
 LIBRARIES = ("-lc10", "-lc10_cuda", "-ltorch_cpu")
 

@@ -42,7 +42,7 @@ def install() -> None:
         raise Error(
             f"tightfit needs {_NEEDED}, and this is {version}"
             f"{'' if torch.version.cuda else ' without CUDA'}. "
-            f"Run `pip install 'torch>={_OLDEST}'`, or go on without tightfit"
+            f"Run `pip install 'torch>={_OLDEST}'`, or {_versions.WITHOUT_ADAPTER}"
         )
     with _lock:
         if torch.cuda.get_allocator_backend() == "tightfit":

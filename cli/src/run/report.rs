@@ -97,7 +97,9 @@ impl Recording {
         let lock = File::open(&folder).map_err(cannot("open", &folder))?;
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             let page = page.display();
-            return Err(Failure::Input(format!("another run is writing {page}: give another name")));
+            return Err(Failure::Input(format!(
+                "another run is writing {page}: give another name"
+            )));
         }
         File::create(page).and_then(|_| fs::remove_file(page)).map_err(cannot("write", page))?;
         for old in [own_files(&folder, ".tsv")?, own_files(&folder, ".html")?].concat() {

@@ -181,6 +181,15 @@ impl Arena {
         own.chain((!is_moved).then_some(span))
     }
 
+    /// Makes the live block at `addr` return to another lane.
+    pub fn change_lane(&mut self, addr: u64, lane: LaneId) -> Option<()> {
+        let id = self.heap().find(addr)?;
+        let old = core::mem::replace(&mut self.lists.heap.header_mut(id).lane, lane);
+        self.lists.lanes[lane].pin();
+        self.lists.lanes[old].unpin();
+        Some(())
+    }
+
     /// Frees a claim into its own lane, behind the work queued there so far.
     pub fn free(&mut self, id: ChunkId) {
         let lane = self.lists.heap[id].header.lane;

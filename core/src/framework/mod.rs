@@ -7,9 +7,12 @@
 //! | `checkpoint` | Taking a private pool back to an earlier state |
 //! | `share` | Blocks in other processes |
 //! | `pinned` | Its pinned host memory |
+//! | `driver`, `quota` | The same under the driver's own rules, for `tightfit run` |
 
 mod checkpoint;
+mod driver;
 mod pinned;
+mod quota;
 mod share;
 mod stream;
 
@@ -19,7 +22,9 @@ use core::ops::Range;
 use core::panic::Location;
 
 pub use checkpoint::Checkpoint;
+pub use driver::{Block, DriverHeap};
 pub use pinned::Pinned;
+pub use quota::Quota;
 pub use share::Imported;
 pub use stream::FrameworkStream;
 use stream::Leases;

@@ -12,6 +12,7 @@
 //! | `growable`, `counters` | Blocks that grow in place; figures for a metrics page |
 //! | `overflow` | When a request gets host pages |
 //! | `tags`, `sleep`, `rebalance` | Named parts of the pool, and changes of where live pages are |
+//! | `handover` | Frees on any stream, and what else it takes to stand in for the driver |
 //! | `release` | Trims, and the end of a pool |
 
 mod account;
@@ -24,6 +25,7 @@ mod deferred;
 mod extents;
 mod failure;
 mod growable;
+mod handover;
 mod ladder;
 mod overflow;
 mod place;

@@ -176,7 +176,7 @@ impl Runtime {
         self.shared.pool.stream_lane(id).map(|found| self.handle(found))
     }
 
-    fn adopt_checked(&self, stream: Arc<dyn DeviceStream>) -> Result<Stream> {
+    pub(crate) fn adopt_checked(&self, stream: Arc<dyn DeviceStream>) -> Result<Stream> {
         self.shared.pool.observe(self.shared.pool.adopt(stream)).map(|found| self.handle(found))
     }
 

@@ -165,6 +165,12 @@ impl Settings {
         read.map_err(|error| Error::BadSetting(format!("in the variable TIGHTFIT: {error}").into()))
     }
 
+    /// For a device of this capacity.
+    pub(crate) fn limit_and_overflow(&self, capacity: u64) -> (Option<u64>, u64) {
+        let share = self.fraction.map(|share| (capacity as f64 * share) as u64);
+        (self.limit.into_iter().chain(share).min(), self.overflow.unwrap_or(0))
+    }
+
     pub(super) fn apply_to_host(&self, host: HostPoolsBuilder) -> HostPoolsBuilder {
         self.pinning.into_iter().fold(host, HostPoolsBuilder::pinning)
     }

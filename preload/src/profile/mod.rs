@@ -26,7 +26,6 @@ use std::sync::{LazyLock, Mutex, Once};
 
 use recorder::Recorder;
 use stack::{Frame, Symbols};
-use tightfit_capi::gpu::Gpu;
 use tracer::{Place, Tracer};
 
 /// Where each process puts its recording. The command sets the variable.
@@ -112,9 +111,8 @@ pub fn freed(device: i32, address: u64, source: Source) {
 
 pub fn failed(device: i32, bytes: u64, stream: usize) {
     if is_on() {
-        let runtime = Gpu::if_open(device).ok().flatten().map(|gpu| &gpu.runtime);
-        let capacity = runtime.map_or(0, |runtime| runtime.device_info().capacity);
-        let limit = runtime.and_then(|runtime| runtime.stats().limit).unwrap_or(capacity);
+        let capacity = crate::driver::capacity(device).unwrap_or(0);
+        let limit = crate::gpu::get(device).map_or(capacity, |gpu| gpu.quota.total());
         record_with_stack(|recorder, stack| {
             recorder.row(
                 "fail",

@@ -1,4 +1,6 @@
 //! The `tightfit` command: arguments in, a report and an exit status out.
+//!
+//! It is a library so that the Python package can bring the command too, and has no other use.
 
 mod analysis;
 mod backend;
@@ -19,10 +21,10 @@ mod simulate;
 mod trace;
 mod verify;
 
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, value_parser};
@@ -218,8 +220,10 @@ fn replay(args: &ReplayArgs) -> Result<String, Failure> {
     Ok(render(&report, args.json))
 }
 
-fn main() -> ExitCode {
-    let report = match Cli::parse().command {
+/// Takes the arguments with the command's own name, and returns the exit status.
+#[doc(hidden)]
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let report = match Cli::parse_from(arguments).command {
         Command::Replay(args) => replay(&args),
         Command::Explain(args) => explain(&args),
         Command::Compare(args) => compare(&args),
@@ -232,14 +236,14 @@ fn main() -> ExitCode {
         }
         _ => Ok(()),
     });
-    printed.map_or_else(fail, |()| ExitCode::SUCCESS)
+    printed.map_or_else(fail, |()| 0)
 }
 
-fn fail(failure: Failure) -> ExitCode {
+fn fail(failure: Failure) -> u8 {
     let (status, message) = match failure {
         Failure::Run(message) => (1, message),
         Failure::Input(message) => (2, message),
     };
     progress::note(&format!("error: {message}"));
-    ExitCode::from(status)
+    status
 }

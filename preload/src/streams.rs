@@ -1,0 +1,114 @@
+//! The program's streams, each leased to its pool from its first allocation until it is destroyed.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, RwLock};
+
+use tightfit::{Error, Lease};
+
+use crate::driver::{self, Code, LEGACY, PER_THREAD, SUCCESS, call};
+use crate::hooks::Pass;
+use crate::pool::Pool;
+use crate::{captures, gpu, locked, read, write};
+
+/// Nothing tells of a thread's end, so beyond this many, per-thread streams are let go and leased anew.
+const MOST_THREADS: usize = 256;
+
+pub struct Leased {
+    pub lease: Lease,
+    pub pool: Arc<Pool>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Name {
+    Handle(usize),
+    Legacy { context: usize },
+    PerThread { context: usize, thread: usize },
+}
+
+static LEASED: RwLock<BTreeMap<Name, Arc<Leased>>> = RwLock::new(BTreeMap::new());
+/// Those that the program destroyed while they were capturing, when the pool could not let go of them.
+static UNDESTROYED: Mutex<Vec<(usize, Arc<Pool>)>> = Mutex::new(Vec::new());
+
+#[inline]
+fn name_of(stream: usize) -> Option<Name> {
+    static THREADS: AtomicUsize = AtomicUsize::new(0);
+    thread_local!(static THREAD: usize = THREADS.fetch_add(1, Relaxed));
+    let context = || driver::current_context().ok();
+    Some(match stream {
+        LEGACY => Name::Legacy { context: context()? },
+        PER_THREAD => Name::PerThread { context: context()?, thread: THREAD.with(|own| *own) },
+        handle => Name::Handle(handle),
+    })
+}
+
+/// `None` unless the stream is leased already.
+#[inline]
+pub fn known(stream: usize) -> Option<Arc<Leased>> {
+    let name = name_of(stream)?;
+    read(&LEASED).get(&name).cloned()
+}
+
+/// `None` unless it is a stream of a context that has a pool, or can have one.
+#[inline]
+pub fn find(stream: usize) -> Option<Arc<Leased>> {
+    known(stream).or_else(|| lease(stream))
+}
+
+#[cold]
+fn lease(stream: usize) -> Option<Arc<Leased>> {
+    let (name, pool) = (name_of(stream)?, gpu::pool_for(driver::context_of(stream).ok()?)?);
+    let is_per_thread = |name: &Name| matches!(name, Name::PerThread { .. });
+    if is_per_thread(&name)
+        && read(&LEASED).keys().filter(|name| is_per_thread(name)).count() >= MOST_THREADS
+    {
+        captures::unless_any(|| let_go(|name, _| is_per_thread(name)));
+    }
+    let fresh = Arc::new(Leased { lease: pool.lease(stream).ok()?, pool });
+    let leased = write(&LEASED).entry(name).or_insert_with(|| fresh.clone()).clone();
+    Some(leased)
+}
+
+fn let_go(is_chosen: impl Fn(&Name, &Leased) -> bool) {
+    let mut leased = write(&LEASED);
+    let (chosen, rest) = std::mem::take(&mut *leased)
+        .into_iter()
+        .partition(|(name, stream)| is_chosen(name, stream));
+    *leased = rest;
+    // The end of a lease calls the driver.
+    drop(leased);
+    drop::<BTreeMap<_, _>>(chosen);
+}
+
+/// Comes before the end of the pool's context.
+pub fn let_go_of(pool: &Arc<Pool>) {
+    let_go(|_, stream| Arc::ptr_eq(&stream.pool, pool));
+    locked(&UNDESTROYED).retain(|(_, of)| !Arc::ptr_eq(of, pool));
+}
+
+pub fn destroy(pass: impl Pass, stream: usize) -> Code {
+    let name = Name::Handle(stream);
+    if !read(&LEASED).contains_key(&name) {
+        return pass();
+    }
+    let leased = write(&LEASED).remove(&name);
+    if let Some(Leased { lease, pool }) = leased.and_then(Arc::into_inner)
+        && lease.end() == Err(Error::Capturing)
+    {
+        locked(&UNDESTROYED).push((stream, pool));
+        return SUCCESS;
+    }
+    pass()
+}
+
+pub fn after_capture() {
+    locked(&UNDESTROYED).retain(|(stream, pool)| {
+        let is_held = pool.lease(*stream).and_then(Lease::end) == Err(Error::Capturing);
+        if !is_held {
+            // SAFETY: this is its type, and the program has given the stream up.
+            unsafe { call!(cuStreamDestroy_v2(*stream)) };
+        }
+        is_held
+    });
+}
