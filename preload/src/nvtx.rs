@@ -6,13 +6,12 @@
 
 mod tool;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io::{Write, stderr};
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use tightfit::{AllocatorKind, Region, RegionVisitor, RuntimeBuilder, Settings};
-use tightfit_capi::gpu::Gpu;
+use tightfit::{AllocatorKind, Region, RegionVisitor, Runtime, RuntimeBuilder, Settings};
 use tool::{Heap, Tool};
 
 static TOOL: OnceLock<Tool> = OnceLock::new();
@@ -62,24 +61,20 @@ impl RegionVisitor for Heaps {
     }
 }
 
-/// Follows the regions of each GPU from its first block on. The sanitizer knows by itself the blocks
-/// of the kinds that leave each to the driver.
-fn follow_pools(tool: &'static Tool) {
-    static FOLLOWED: Mutex<BTreeSet<i32>> = Mutex::new(BTreeSet::new());
-    let mut followed = FOLLOWED.lock().unwrap_or_else(PoisonError::into_inner);
-    for gpu in Gpu::all_open().filter(|gpu| followed.insert(gpu.ordinal)) {
-        if matches!(gpu.runtime.allocator(), AllocatorKind::BestFit | AllocatorKind::Region)
-            && let Err(error) = gpu.runtime.add_visitor(Heaps(tool))
-        {
-            let _ = writeln!(stderr(), "tightfit: the sanitizer will not see the blocks: {error}");
-        }
+/// To be called before the runtime's first block. The sanitizer knows by itself the blocks of the
+/// kinds that leave each to the driver.
+pub fn follow(runtime: &Runtime) {
+    if let Some(tool) = TOOL.get()
+        && matches!(runtime.allocator(), AllocatorKind::BestFit | AllocatorKind::Region)
+        && let Err(error) = runtime.add_visitor(Heaps(tool))
+    {
+        let _ = writeln!(stderr(), "tightfit: the sanitizer will not see the blocks: {error}");
     }
 }
 
 #[inline]
 pub fn allocated(address: u64, bytes: u64) {
     if let Some(tool) = TOOL.get() {
-        follow_pools(tool);
         heap_at(address).into_iter().for_each(|heap| tool.add_block(heap, address, bytes));
     }
 }
