@@ -7,6 +7,7 @@ const HEADER: &str = "Action,Pointer,Size,Stream\n";
 
 const LIFETIMES: &str = "start,end,size\n";
 const PROFILE: &str = r#"{"deviceProperties":[{"id":0,"totalGlobalMem":4096}],"traceEvents":["#;
+const RECORDING: &str = "tightfit recording\t1\nlibrary\t1\t0\t0\tjob\ncode\t1\t1\t9\nstack\t1\t1\n";
 /// The parts of errors. `@` is a size and `#` a number.
 const PHRASES: [&str; 16] = [
     "Tried to allocate @. GPU # has a total capacity of @ of which @ is free. ",
@@ -52,6 +53,17 @@ fn event(bytes: &[u8]) -> String {
     format!(r#"{{"name":"{name}","cat":"{category}",{when},"args":{{{args}}}}},"#)
 }
 
+fn recorded(bytes: &[u8]) -> String {
+    let (source, at) = (["pool", "driver", "mapped"][usize::from(bytes[0] / 86)], number(bytes[1]));
+    let size = number(bytes[2]);
+    match bytes[0] % 5 {
+        0 | 1 => format!("allocate\t{source}\t0\t{at}\t{size}\t{}\t1\n", bytes[0] % 3),
+        2 => format!("free\t{source}\t0\t{at}\n"),
+        3 => format!("held\t0\t{at}\t{size}\n"),
+        _ => format!("fail\t0\t{size}\t0\t{at}\t{at}\t1\n"),
+    }
+}
+
 fn phrase(bytes: &[u8]) -> String {
     let mut numbers = bytes[1..].iter().cycle().map(|byte| number(*byte));
     let fill = |c| match c {
@@ -64,9 +76,9 @@ fn phrase(bytes: &[u8]) -> String {
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     type Part = fn(&[u8]) -> String;
-    let kinds: [(_, _, Part); 4] =
-        [(HEADER, 2, row), (LIFETIMES, 2, lifetime), (PROFILE, 4, event), ("", 5, phrase)];
-    let (start, width, part) = kinds[bytes.len() % 4];
+    let kinds: [(_, _, Part); 5] =
+        [(HEADER, 2, row), (LIFETIMES, 2, lifetime), (PROFILE, 4, event), ("", 5, phrase), (RECORDING, 3, recorded)];
+    let (start, width, part) = kinds[bytes.len() % 5];
     readers::check(&[start.as_bytes(), bytes].concat());
     let parts: String = bytes.chunks_exact(width).map(part).collect();
     readers::check([start, &parts].concat().as_bytes());

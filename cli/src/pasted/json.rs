@@ -57,6 +57,7 @@ impl Serialize for Diagnosis {
                 "live": groups.collect::<Value>(),
                 "remarks": self.remarks(),
             },
+            "process": null,
             "warnings": self.warnings(),
         });
         UNKNOWN.iter().for_each(|key| report[key] = Value::Null);

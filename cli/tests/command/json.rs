@@ -36,7 +36,7 @@ fn explain_keeps_its_keys() {
         EXPLAIN,
         "verdict summary advice steps device_bytes failure failed_requests growth peak_requested_bytes
          pending_at_peak_bytes holes_at_peak_bytes live_at_peak original_peak_reserved_bytes
-         tightfit_peak_reserved_bytes tightfit_fits blocks_before_history warnings",
+         tightfit_peak_reserved_bytes tightfit_fits blocks_before_history process warnings",
     );
     assert_keys(
         &report["failure"],
