@@ -7,6 +7,7 @@
 mod tool;
 
 use std::collections::BTreeMap;
+use std::io::{Write, stderr};
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -60,14 +61,14 @@ impl RegionVisitor for Heaps {
     }
 }
 
-/// Follows the regions of a new runtime. The sanitizer knows by itself the blocks of the kinds that
-/// leave each to the driver.
+/// To be called before the runtime's first block. The sanitizer knows by itself the blocks of the
+/// kinds that leave each to the driver.
 pub fn follow(runtime: &Runtime) {
     if let Some(tool) = TOOL.get()
         && matches!(runtime.allocator(), AllocatorKind::BestFit | AllocatorKind::Region)
         && let Err(error) = runtime.add_visitor(Heaps(tool))
     {
-        crate::say(format_args!("the sanitizer will not see the blocks: {error}"));
+        let _ = writeln!(stderr(), "tightfit: the sanitizer will not see the blocks: {error}");
     }
 }
 
