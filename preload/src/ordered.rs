@@ -80,9 +80,10 @@ fn free_elsewhere(
         return Err(INVALID_VALUE);
     }
     match streams::find(stream).filter(|own| Arc::ptr_eq(&own.pool, &pool)) {
-        // SAFETY: the driver asks the same of the program.
         Some(own) => {
-            Ok(if unsafe { pool.free_on(&own.lease, address) } { SUCCESS } else { INVALID_VALUE })
+            // SAFETY: the driver asks the same of the program.
+            let is_freed = unsafe { pool.free_on(&own.lease, address) };
+            is_freed.then_some(SUCCESS).ok_or(INVALID_VALUE)
         }
         // SAFETY: the stream is behind all its uses. It is another context's, so the host waits for it.
         None => driver::synchronize_stream(stream).map(|()| unsafe { pool.free(block) }),

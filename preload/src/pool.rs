@@ -212,11 +212,8 @@ impl Pool {
             driver::synchronize_context(self.context).map(|()| deferred)
         })?;
         // SAFETY: the program had freed them before the wait began.
-        Some(
-            waited.map(|deferred| {
-                deferred.into_iter().for_each(|block| _ = unsafe { self.free(block) })
-            }),
-        )
+        let free = |block| _ = unsafe { self.free(block) };
+        Some(waited.map(|deferred| deferred.into_iter().for_each(free)))
     }
 
     /// Frees what ends with the context, and gives the memory back. Returns those blocks, of which the

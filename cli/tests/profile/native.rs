@@ -14,7 +14,8 @@ fn the_report_has_the_peak_its_holders_and_the_leak_by_their_lines() {
     let output = folder.report(&*JOB, "train");
     assert_eq!(succeeded(&output), "done\n");
     let (report, leak) = (folder.explain(), (line("leak", "model::remember"), 10, 40));
-    let holders = [(line("weights", "train"), 1, 100), leak.clone(), (line("scratch", "train"), 1, 32)];
+    let holders =
+        [(line("weights", "train"), 1, 100), leak.clone(), (line("scratch", "train"), 1, 32)];
     assert_eq!(groups(&report["live_at_peak"]), holders);
     assert_eq!(folder.never_freed(), [leak.clone()]);
     assert_eq!((&report["verdict"], &report["warnings"]), (&"leak".into(), &serde_json::json!([])));

@@ -125,6 +125,7 @@ CASE(a_capture_gets_the_graphs_own_memory) {
     SERVED(before);
     OK(cuStreamBeginCapture_v2(stream, RELAXED));
     SHOW(cuMemFreeAsync(before, stream));
+    cuStreamEndCapture(stream, &graph);
 }
 
 CASE(a_free_spoils_only_a_strict_capture) {
