@@ -7,7 +7,7 @@ use super::Diagnosis;
 use crate::trace::Speaker;
 
 /// The keys that only a history can fill.
-const UNKNOWN: [&str; 9] = [
+const UNKNOWN: [&str; 10] = [
     "steps",
     "growth",
     "peak_requested_bytes",
@@ -17,6 +17,7 @@ const UNKNOWN: [&str; 9] = [
     "tightfit_peak_reserved_bytes",
     "tightfit_fits",
     "blocks_before_history",
+    "process",
 ];
 
 impl Serialize for Diagnosis {
@@ -57,7 +58,6 @@ impl Serialize for Diagnosis {
                 "live": groups.collect::<Value>(),
                 "remarks": self.remarks(),
             },
-            "process": null,
             "warnings": self.warnings(),
         });
         UNKNOWN.iter().for_each(|key| report[key] = Value::Null);
