@@ -21,18 +21,28 @@ fn has_the_pool(driver: Driver, is_under_run: bool) {
         command
     };
     if let Some(said) = again(start) {
-        return assert!(said.starts_with("tightfit: out of") && said.matches("tightfit: ").count() == 1, "{said}");
+        return assert!(
+            said.starts_with("tightfit: out of") && said.matches("tightfit: ").count() == 1,
+            "{said}"
+        );
     }
     // The second round has a new context, and so a new pool.
     for _ in 0..2 {
         let context = CudaContext::new(0).unwrap();
         let stream = context.new_stream().unwrap();
-        let (_large, small) = (stream.alloc_zeros::<u8>(40 << 20).unwrap(), stream.clone_htod(&[1, 2, 3]).unwrap());
+        let (_large, small) =
+            (stream.alloc_zeros::<u8>(40 << 20).unwrap(), stream.clone_htod(&[1, 2, 3]).unwrap());
         assert_eq!(stream.clone_dtoh(&small).unwrap(), [1, 2, 3]);
-        assert_eq!(stream.alloc_zeros::<u8>(40 << 20).unwrap_err().0, CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+        assert_eq!(
+            stream.alloc_zeros::<u8>(40 << 20).unwrap_err().0,
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY
+        );
         // SAFETY: this is its type.
         let linked = |bytes| unsafe { cuMemAllocAsync(&mut 0, bytes, 0) };
-        assert_eq!([linked(40 << 20), linked(1 << 20)], [CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32, 0]);
+        assert_eq!(
+            [linked(40 << 20), linked(1 << 20)],
+            [CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32, 0]
+        );
     }
 }
 

@@ -60,7 +60,8 @@ impl Lives<'_> {
         };
         let (then, left) = (self.level_at(late).blocks, self.level_at(history.end).blocks);
         let is_teardown = left < then / 2 && then - left > self.deepest_fall(history.start..late);
-        if is_teardown { late } else { history.end }
+        // A recording lasts until its process ends, where a few large blocks may go and many stay.
+        if is_teardown || self.trace.format == Format::Recording { late } else { history.end }
     }
 }
 

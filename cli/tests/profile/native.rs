@@ -14,7 +14,8 @@ fn the_report_has_the_peak_its_holders_and_the_leak_by_their_lines() {
     let output = folder.report(&*JOB, "train");
     assert_eq!(succeeded(&output), "done\n");
     let (report, leak) = (folder.explain(), (line("leak", "model::remember"), 10, 40));
-    let holders = [(line("weights", "train"), 1, 100), leak.clone(), (line("scratch", "train"), 1, 32)];
+    let holders =
+        [(line("weights", "train"), 1, 100), leak.clone(), (line("scratch", "train"), 1, 32)];
     assert_eq!(groups(&report["live_at_peak"]), holders);
     assert_eq!(folder.never_freed(), [leak.clone()]);
     assert_eq!((&report["verdict"], &report["warnings"]), (&"leak".into(), &serde_json::json!([])));
@@ -22,7 +23,9 @@ fn the_report_has_the_peak_its_holders_and_the_leak_by_their_lines() {
     assert!(report["original_peak_reserved_bytes"].as_u64() >= Some(172 * MIB));
     assert_eq!(report["process"]["peak_gpu_used_bytes"], report["original_peak_reserved_bytes"]);
     for text in [stderr(&output), folder.page()] {
-        ["Never freed", "172 MiB", "outside the pool", &leak.0].map(|part| assert_has(&text, part));
+        for part in ["Never freed", "172 MiB", "outside the pool", &leak.0] {
+            assert_has(&text, part);
+        }
     }
     assert_has(&folder.page(), &line("inlined", "train"));
 }

@@ -5,7 +5,7 @@ use crate::support::*;
 #[test]
 fn a_site_is_the_line_of_python_outside_packages_with_or_without_the_gil() {
     let line = |mark, function| marked("job.py", mark, function);
-    let cell = |line| (format!("cell<b>\\t&.py:{line} <module>"), 1, 1);
+    let cell = |line| (format!("cell<b>&.py:{line} <module>"), 1, 1);
     for python in std::env::var("PYTHONS").unwrap_or("python3".into()).split(':') {
         let folder = Folder::new();
         let mut run = folder.run(&["--report", "out.html"], python);

@@ -79,7 +79,10 @@ impl Folder {
     pub fn run(&self, options: &[&str], program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(TIGHTFIT);
         command.arg("run").args(options).arg("--").arg(program.as_ref()).current_dir(&self.0);
-        command.env("LD_LIBRARY_PATH", &*BUILT).env_remove("TIGHTFIT");
+        command
+            .env("LD_LIBRARY_PATH", &*BUILT)
+            .env("TIGHTFIT_CACHE", &*BUILT)
+            .env_remove("TIGHTFIT");
         command
     }
 

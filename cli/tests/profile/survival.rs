@@ -15,9 +15,13 @@ fn a_program_that_runs_out_of_memory_and_aborts_has_its_report() {
     let output = run.arg("exhaust").output().unwrap();
     assert!(!output.status.success());
     let (report, site) = (folder.explain(), marked("job.cpp", "exhaust", "exhaust"));
-    assert_eq!((&report["verdict"], &report["device_bytes"]), (&"full".into(), &(1024 * MIB).into()));
+    assert_eq!(
+        (&report["verdict"], &report["device_bytes"]),
+        (&"full".into(), &(1024 * MIB).into())
+    );
     assert_eq!(report["failure"]["site"], site);
-    [stderr(&output), folder.page()].map(|text| assert_has(&text, &format!("from {site}")));
+    assert_has(&stderr(&output), &format!("from {site}"));
+    assert_has(&folder.page(), &format!("from {site}"));
 }
 
 #[test]
@@ -31,7 +35,9 @@ fn a_killed_program_has_its_report() {
 #[test]
 fn explain_opens_what_a_killed_command_leaves_and_trusts_no_other_build() {
     let folder = Folder::new();
-    succeeded(&std::process::Command::new("cp").arg(&*JOB).arg(folder.join("job")).output().unwrap());
+    succeeded(
+        &std::process::Command::new("cp").arg(&*JOB).arg(folder.join("job")).output().unwrap(),
+    );
     folder.report("./job", "all-killed");
     assert!(!folder.join("out.html").exists());
     assert_eq!(folder.never_freed(), [leak()]);

@@ -18,7 +18,8 @@ fn compile(name: &str, sources: &[&str], options: &[&str]) -> PathBuf {
 
 fn cases() -> &'static Path {
     static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
-    let build = || compile("cases", &["promises.c", "settings.c"], &["-pthread", "-rdynamic", "-lcuda"]);
+    let build =
+        || compile("cases", &["promises.c", "settings.c"], &["-pthread", "-rdynamic", "-lcuda"]);
     PROGRAM.get_or_init(|| kit().map_or_else(build, |kit| kit.join("cases")))
 }
 
@@ -28,7 +29,8 @@ fn keeps_promise(driver: Driver, case: &str) {
     for settings in ["", "guard,virtual_memory=off"] {
         let is_exempt = !settings.is_empty() && case == "stream_ordered_memory_outlives_a_reset";
         if !is_exempt {
-            let (found, said) = succeeds(driver.run(&[]).arg(cases()).arg(case).env("TIGHTFIT", settings));
+            let (found, said) =
+                succeeds(driver.run(&[]).arg(cases()).arg(case).env("TIGHTFIT", settings));
             assert_eq!(found, expected, "with {settings:?}");
             assert!(said.is_empty() || said.starts_with("tightfit: out of"), "{said}");
         }
@@ -115,7 +117,12 @@ fn a_stream_is_destroyed_during_its_capture() {
 #[test]
 fn a_pool_that_cannot_open_leaves_the_program_to_the_driver() {
     let lines = ["the memory of GPU 0 is left to the driver: overflow needs", "nothing came from"];
-    says(Driver::StandIn, "freed_memory_counts_as_free", "virtual_memory=off,overflow=1GiB", &lines);
+    says(
+        Driver::StandIn,
+        "freed_memory_counts_as_free",
+        "virtual_memory=off,overflow=1GiB",
+        &lines,
+    );
 }
 
 #[test]

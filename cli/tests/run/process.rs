@@ -33,7 +33,10 @@ fn arguments_streams_and_the_status_pass_through() {
         let mut child = command.args(["--limit", "a b", "--", ""]).spawn().unwrap();
         child.stdin.take().unwrap().write_all(b"input").unwrap();
         let output = child.wait_with_output().unwrap();
-        assert_eq!((output.status.code(), &output.stdout[..]), (Some(42), &b"--limit|a b|--||input"[..]));
+        assert_eq!(
+            (output.status.code(), &output.stdout[..]),
+            (Some(42), &b"--limit|a b|--||input"[..])
+        );
         assert!(output.stderr.starts_with(b"oops\n"));
     });
 }
@@ -46,7 +49,9 @@ fn signals_reach_the_program_and_end_the_command_as_they_end_it() {
             (":", libc::SIGUSR1, (None, Some(libc::SIGUSR1))),
             (":", libc::SIGKILL, (None, Some(libc::SIGKILL))),
         ] {
-            let mut child = shell(&format!("{trap}; echo ready; while :; do sleep 0.02; done")).spawn().unwrap();
+            let mut child = shell(&format!("{trap}; echo ready; while :; do sleep 0.02; done"))
+                .spawn()
+                .unwrap();
             let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
             assert_eq!(lines.next().unwrap().unwrap(), "ready");
             // SAFETY: the child has not been waited for, so the id is its own.
@@ -61,8 +66,15 @@ fn signals_reach_the_program_and_end_the_command_as_they_end_it() {
 #[test]
 fn options_follow_the_variable_and_children_inherit_both() {
     let mut command = Driver::StandIn.run(&["--limit", "1GiB", "--overflow", "4MiB", "--guard"]);
-    command.args([env!("CARGO_BIN_EXE_tightfit"), "run", "sh", "-c", "printenv TIGHTFIT LD_PRELOAD"]);
-    let (output, _) = succeeds(command.env("TIGHTFIT", "limit=2GiB,poison").env("LD_PRELOAD", "libm.so.6"));
+    command.args([
+        env!("CARGO_BIN_EXE_tightfit"),
+        "run",
+        "sh",
+        "-c",
+        "printenv TIGHTFIT LD_PRELOAD",
+    ]);
+    let (output, _) =
+        succeeds(command.env("TIGHTFIT", "limit=2GiB,poison").env("LD_PRELOAD", "libm.so.6"));
     let (settings, preload) = output.split_once('\n').unwrap();
     assert_eq!(settings, "limit=2GiB,poison,limit=1073741824,overflow=4194304,guard");
     assert!(preload.starts_with("libm.so.6:/") && preload.matches(':').count() == 1, "{preload}");
@@ -70,7 +82,8 @@ fn options_follow_the_variable_and_children_inherit_both() {
 
 #[test]
 fn a_program_without_cuda_gets_no_driver_no_thread_and_no_message() {
-    let (output, said) = succeeds(Driver::StandIn.run(&[]).args(["cat", "/proc/self/maps", "/proc/self/status"]));
+    let (output, said) =
+        succeeds(Driver::StandIn.run(&[]).args(["cat", "/proc/self/maps", "/proc/self/status"]));
     assert!(output.contains("libtightfit_preload") && output.contains("Threads:\t1\n"), "{output}");
     assert!(!output.contains("stand_in") && said.is_empty(), "{output}{said}");
 }
@@ -78,7 +91,14 @@ fn a_program_without_cuda_gets_no_driver_no_thread_and_no_message() {
 #[test]
 fn a_damaged_library_is_written_anew() {
     let cache = tempfile::tempdir().unwrap();
-    let run = || succeeds(Driver::StandIn.run(&[]).args(["printenv", "LD_PRELOAD"]).env("TIGHTFIT_CACHE", cache.path()));
+    let run = || {
+        succeeds(
+            Driver::StandIn
+                .run(&[])
+                .args(["printenv", "LD_PRELOAD"])
+                .env("TIGHTFIT_CACHE", cache.path()),
+        )
+    };
     let (library, _) = run();
     std::fs::write(library.trim(), "cut short").unwrap();
     assert_eq!(run(), (library, String::new()));

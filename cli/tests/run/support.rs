@@ -68,7 +68,8 @@ pub fn succeeds(command: &mut Command) -> (String, String) {
 pub fn again(start: impl FnOnce(PathBuf) -> Command) -> Option<String> {
     const IS_AGAIN: &str = "TIGHTFIT_TEST_AGAIN";
     std::env::var_os(IS_AGAIN).is_none().then(|| {
-        let (mut command, thread) = (start(std::env::current_exe().unwrap()), std::thread::current());
+        let (mut command, thread) =
+            (start(std::env::current_exe().unwrap()), std::thread::current());
         command.args(["--exact", thread.name().unwrap(), "--include-ignored"]).env(IS_AGAIN, "1");
         let (output, said) = succeeds(&mut command);
         assert!(output.contains("1 passed"), "{output}");

@@ -216,9 +216,9 @@ impl Python {
                 Identity::Serial(at) => field(code, at),
                 Identity::Lines { first, table } => {
                     let table: usize = field(code, table);
-                    let words = (0..field::<usize>(table, 16).min(64) / 8).map(|at| 32 + 8 * at);
+                    let bytes = (0..field::<usize>(table, 16).min(32)).map(|at| 32 + at);
                     let names = [self.layout.file, self.layout.name].map(|at| field(code, at));
-                    let all = words.map(|at| field::<u64>(table, at)).chain(names);
+                    let all = bytes.map(|at| field::<u8>(table, at).into()).chain(names);
                     let mix =
                         |sum: u64, word: u64| (sum ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
                     (all.fold(field::<u32>(code, first).into(), mix) >> 32) as u32

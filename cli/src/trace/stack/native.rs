@@ -18,7 +18,7 @@ const SYSTEM: &str = "/lib/ /lib64/ /usr/lib /usr/local/cuda /usr/local/nvidia";
 const PACKAGES: &str = "-packages/ /lib-dynload/";
 /// How the file names start of libraries that are nobody's own, wherever they lie.
 const RUNTIME_FILES: &str = "libcuda. libcudart libtightfit";
-const LIBRARY_FILES: &str = "libc. libstdc++ libffi libpython libcublas libcudnn libcufft libcurand \
+const LIBRARY_FILES: &str = "libc. libstdc++ libffi libpython python3 libcublas libcudnn libcufft libcurand \
                              libcusolver libcusparse libnccl";
 /// What the paths contain of sources that are compiled into other people's programs.
 const HEADERS: &str = "/usr/include/ /usr/local/include/ /include/c++/ /include/thrust/ /include/cub/ \
@@ -27,7 +27,7 @@ const HEADERS: &str = "/usr/include/ /usr/local/include/ /include/c++/ /include/
 const NAMESPACES: &str =
     "std:: __gnu_cxx:: thrust:: cub:: cuda:: rmm:: c10:: at:: torch:: cudarc::";
 const RUNTIME_FUNCTIONS: &str =
-    "cuMem cudaMalloc libcudart_static __cudart cudart:: tightfit:: tightfit_";
+    "cuMem cudaMalloc libcudart_static __cudart cudart:: tightfit:: tightfit_ _start";
 
 fn starts_with_any(text: &str, starts: &str) -> bool {
     starts.split(' ').any(|start| text.starts_with(start))

@@ -25,7 +25,7 @@ thread.start()
 thread.join()
 # Each of these gets the address that the one before had.
 for blank in range(3):
-    exec(compile("\n" * blank + "package.allocate(1)", "cell<b>\t&.py", "exec"))
+    exec(compile("\n" * blank + "package.allocate(1)", "tab\t/cell<b>&.py", "exec"))
 # This call keeps the GIL.
 block = ctypes.byref(ctypes.c_uint64())
 assert ctypes.PyDLL("libcuda.so.1").cuMemAlloc_v2(block, ctypes.c_size_t(2 << 20)) == 0  # @held

@@ -1,6 +1,5 @@
 // An NVTX tool that prints the memory calls it gets, and aborts at one that compute-sanitizer refuses.
 // With NVTX's headers on the include path, its structures and numbers are checked against them.
-#define _GNU_SOURCE
 #include <assert.h>
 #include <dlfcn.h>
 #include <stddef.h>
@@ -60,8 +59,9 @@ static void* create_domain(const char* name) {
 static Range* add_heap(void* domain, Heap* call) {
     CHECK_HEAD(call, 0);
     assert(call->usage == 1 && call->kind == 1 && call->item == sizeof(Range) && heap_count < 64);
-    // It must be one whole allocation of the driver's. `dlvsym` gets past the preloaded library.
-    int (*range_of)(uint64_t*, size_t*, uint64_t) = dlvsym(dlopen("libcuda.so.1", RTLD_NOW), "cuMemGetAddressRange_v2", "");
+    // It must be one whole allocation of the driver's. The C library's `dlsym` finds the real call.
+    void* (*find)(void*, const char*) = dlsym(dlopen("libc.so.6", RTLD_NOW), "dlsym");
+    int (*range_of)(uint64_t*, size_t*, uint64_t) = find(dlopen("libcuda.so.1", RTLD_NOW), "cuMemGetAddressRange_v2");
     Range real;
     assert(range_of(&real.start, &real.bytes, call->range->start) == 0);
     assert(real.start == call->range->start && real.bytes == call->range->bytes);
