@@ -20,7 +20,8 @@ fn a_program_that_runs_out_of_memory_and_aborts_has_its_report() {
         (&"full".into(), &(1024 * MIB).into())
     );
     assert_eq!(report["failure"]["site"], site);
-    [stderr(&output), folder.page()].map(|text| assert_has(&text, &format!("from {site}")));
+    assert_has(&stderr(&output), &format!("from {site}"));
+    assert_has(&folder.page(), &format!("from {site}"));
 }
 
 #[test]
