@@ -3,19 +3,20 @@
 #
 #   scripts/gpu.sh                      build, and then every stage that needs a GPU
 #   scripts/gpu.sh STAGE...             only these stages, in this order: they are listed at the end
-#   scripts/gpu.sh STAGE -- OPTION...   `allocator`, `alone`, `growing`, `c10` and `overflow` take options
+#   scripts/gpu.sh STAGE -- OPTION...   `allocator`, `alone`, `growing`, `c10`, `overflow` and `run` take options
 #
 # The `build` stages need no GPU. They fill the folder $KIT (default target/gpu-kit), so they can run
 # on another machine. `build` makes everything but the peers, with Rust, g++ and pip. `build-allocator`
 # makes only what `allocator` and `alone` need, and `build-wheel` what `growing`, `c10`, `overflow` and
 # `python` need. `build-capi` makes what `capi` needs.
+# `build-run` makes what `run` needs, and `build-candle`, with nvcc, adds a candle model to that.
 # `build-peers` needs g++ and what benches/peers/build.py lists. Without it, `allocator` builds them.
 # `build-torch` needs g++ and pip, and makes with the wheel what `torch` needs. It downloads 6 GB once.
 #
 # The rest need a GPU with 80 GB to itself, and no Rust. `test` also needs cuBLAS, cc and
 # compute-sanitizer, `allocator`, `growing` and `c10` g++, nvcc and PyTorch, `capi` nvcc, `transfers` JAX, and `python`
 # and `overflow` what scripts/python.sh lists. `alone` is `allocator` without the peers, and needs nothing.
-# `growable` needs NVRTC.
+# `growable` needs NVRTC. `run` needs nvcc, compute-sanitizer, PyTorch, JAX, CuPy, numba and pip's cuDNN.
 # `torch` drives the allocator through each version of PyTorch, and needs only pytest and its plugins.
 # $REPEATS (default 3) is the runs behind each median of `python`.
 set -euo pipefail
@@ -62,6 +63,20 @@ build-torch() {
     python3 scripts/torch_versions.py build --kit "$kit"
 }
 
+# One build, so that the command and the examples share their crates. The tests make their C program.
+build-run() {
+    collect run/bin build --release -p tightfit-cli -p tightfit-preload --bins --examples
+    collect run/tests test --no-run -p tightfit-cli --test run --test linked
+    cargo test --quiet -p tightfit-cli --test run on_stand_in::only_a_look
+    cp "${CARGO_TARGET_DIR:-target}/tmp/run/cases" "$kit/run/bin"
+}
+
+# For the GPU that $CUDA_COMPUTE_CAP names: 90 by default.
+build-candle() {
+    CUDA_COMPUTE_CAP=${CUDA_COMPUTE_CAP:-90} collect run/candle build --release \
+        --manifest-path benches/run/candle/Cargo.toml --target-dir target/candle
+}
+
 build() {
     build-allocator
     collect bin build --release -p tightfit-cli
@@ -69,6 +84,7 @@ build() {
     collect benches bench --no-run -p tightfit --bench growable --bench guards --bench scaling --bench transfers
     collect examples build --release -p tightfit --examples
     build-capi
+    build-run
     build-wheel
     build-torch
 }
@@ -145,6 +161,11 @@ capi() {
     KIT=$kit scripts/capi.sh gpu
 }
 
+run() {
+    card
+    python3 benches/run/check.py --kit "$kit/run" "${options[@]}"
+}
+
 scaling() {
     "$kit"/benches/scaling-*
 }
@@ -175,8 +196,8 @@ python() {
     scripts/python.sh test bench
 }
 
-everything=(build test capi verify sanitize soak allocator growing scaling transfers guards growable torch c10 overflow python)
-known=("${everything[@]}" build-allocator build-capi build-peers build-torch build-wheel alone)
+everything=(build test capi run verify sanitize soak allocator growing scaling transfers guards growable torch c10 overflow python)
+known=("${everything[@]}" build-allocator build-candle build-capi build-peers build-run build-torch build-wheel alone)
 stages=()
 while [ $# -gt 0 ] && [ "$1" != -- ]; do
     [[ " ${known[*]} " == *" $1 "* ]] || { echo "unknown stage '$1': use ${known[*]}" >&2 && exit 2; }

@@ -5,18 +5,13 @@ GPU to itself, nvcc, compute-sanitizer, PyTorch and CuPy.
 """
 
 import argparse
-import contextlib
-import ctypes
 import json
 import os
 import re
 import shutil
-import signal
 import statistics
-import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,10 +19,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-PLANTED = Path(__file__).resolve().parent / "profile/planted.cu"
+from catalog import PLANTED, compile_all
+from child import MIB, Child, tool, used_on_gpu
+
 JOBS = PLANTED.with_name("jobs.py")
-START = time.monotonic()
-MIB = 1 << 20
 PAGE = 2 * MIB
 # The batch and the length. The second step is all launches, so every microsecond shows in it.
 SHAPES = {"8 × 1024 tokens": "8 1024", "64 tokens": "1 64"}
@@ -37,88 +32,25 @@ ALLOCATORS = ["backend:native", "backend:cudaMallocAsync"]
 Result = tuple[str, str, bool]
 
 
-class Child:
-    """A program that is killed, with all that it started, at a second of the benchmark's minute."""
-
-    def __init__(self, *command: str | Path, until: float, allocator: str = ALLOCATORS[0]) -> None:
-        self.errors = tempfile.TemporaryFile("w+", errors="replace")
-        self.process = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self.errors,
-            env={**os.environ, "PYTORCH_CUDA_ALLOC_CONF": allocator},
-            errors="replace",
-            start_new_session=True,
-        )
-        self.timer = threading.Timer(START + until - time.monotonic(), self.kill)
-        self.timer.daemon = True
-        self.timer.start()
-
-    def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-
-    def ask(self, line: str | None = None) -> str:
-        """Sends a line, if there is one, and reads one."""
-        assert self.process.stdin and self.process.stdout
-        if line is not None:
-            os.write(self.process.stdin.fileno(), f"{line}\n".encode())
-        answer: str = self.process.stdout.readline()
-        if not answer:
-            raise RuntimeError(f"it ended early: {self.finish()}")
-        return answer
-
-    def finish(self, must_succeed: bool = True) -> str:
-        """All that it printed."""
-        output = self.process.communicate(timeout=START + 58 - time.monotonic())[0]
-        self.timer.cancel()
-        self.errors.seek(0)
-        text: str = output + self.errors.read()
-        if must_succeed and self.process.returncode:
-            raise RuntimeError(f"exit status {self.process.returncode}: {text[-2500:]}")
-        return text
-
-
 def marked(source: Path, mark: str) -> str:
     lines = enumerate(source.read_text().splitlines(), 1)
     return next(f"{source.name}:{at}" for at, line in lines if line.endswith(f"@{mark}"))
 
 
-def tool(name: str) -> str:
-    return shutil.which(name) or f"/usr/local/cuda/bin/{name}"
-
-
-def used_on_gpu() -> int:
-    """By the real driver, from outside the program."""
-    cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    status = (
-        cuda.cuInit(0)
-        or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
-        or cuda.cuCtxSetCurrent(context)
-        or cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
-    )
-    if status:
-        raise RuntimeError(f"the driver answered {status}")
-    return total.value - free.value
-
-
 class Bench:
-    def __init__(self, command: str, folder: Path) -> None:
-        self.command, self.folder, self.program = command, folder, folder / "planted"
+    def __init__(self, command: str, folder: Path, planted: Path | None, seconds: float) -> None:
+        self.command, self.folder, self.program = command, folder, planted or folder / "planted"
+        # The rows that run together end early, so that one that hangs leaves time for the rest.
+        self.early, self.until = 0.6 * seconds, seconds
         self.threads = ThreadPoolExecutor(32)
-        self.built = self.threads.submit(self.build)
+        self.builds = compile_all([] if planted else ["planted"], folder, self.threads, self.early)
         self.trainers: dict[str, list[Child]] = {}
         self.notes: list[str] = []
 
-    def build(self) -> None:
-        options = ["-std=c++17", "-O2", "-g", "-lineinfo", "-arch=native", "-o"]
-        Child(tool("nvcc"), *options, self.program, PLANTED, until=30).finish()
-
-    def planted(self, mode: str, *launcher: str, until: float = 35) -> Child:
-        self.built.result()
-        return Child(*launcher, self.program, mode, until=until)
+    def planted(self, mode: str, *launcher: str, is_late: bool = False) -> Child:
+        for build in self.builds.values():
+            build.result()
+        return Child(*launcher, self.program, mode, until=self.until if is_late else self.early)
 
     def run(self, report: str = "") -> list[str]:
         options = ["--report", str(self.folder / f"{report}.html")] if report else []
@@ -126,7 +58,7 @@ class Bench:
 
     def explain(self, report: str) -> Any:  # noqa: ANN401
         recording = max((self.folder / f"{report}.tightfit").glob("*.tsv"), key=os.path.getsize)
-        output = Child(self.command, "explain", "--json", recording, until=57).finish()
+        output = Child(self.command, "explain", "--json", recording, until=self.until).finish()
         return json.JSONDecoder().raw_decode(output)[0]
 
     def row(self, title: str, measure: Callable[[], Result]) -> str:
@@ -148,7 +80,7 @@ class Bench:
         return self.site(mark, self.explain(mark)["process"]["never_freed"], marked(PLANTED, mark))
 
     def python_line(self, job: str) -> Result:
-        Child(*self.run(job), sys.executable, JOBS, job, until=35).finish()
+        Child(*self.run(job), sys.executable, JOBS, job, until=self.early).finish()
         return self.site(job, self.explain(job)["live_at_peak"], marked(JOBS, job))
 
     def guard(self) -> Result:
@@ -189,7 +121,8 @@ class Bench:
         return f"errors: {errors}", "0, as the pool hides it", errors == 0
 
     def warm_up(self, allocator: str, launcher: list[str]) -> Child:
-        child = Child(*launcher, sys.executable, JOBS, "train", until=52, allocator=allocator)
+        setting = {"PYTORCH_CUDA_ALLOC_CONF": allocator}
+        child = Child(*launcher, sys.executable, JOBS, "train", until=self.until, variables=setting)
         for shape in SHAPES.values():
             child.ask(f"{shape} 3")
         return child
@@ -203,7 +136,7 @@ class Bench:
     def step(self, allocator: str, shape: str) -> Result:
         """The two take turns, so that a drift of the machine's falls on both."""
         times: list[list[float]] = [[], []]
-        end = time.monotonic() + 3
+        end = time.monotonic() + 2
         while time.monotonic() < end:
             for child, own in zip(self.trainers[allocator], times, strict=True):
                 own += map(float, child.ask(f"{shape} 4").split()[1:])
@@ -218,13 +151,13 @@ class Bench:
 
     def pairs(self) -> Result:
         launchers = [self.run(), self.run("pairs")]
-        plain, recorded = (self.planted("pairs", *at, until=56).finish() for at in launchers)
+        plain, recorded = (self.planted("pairs", *at, is_late=True).finish() for at in launchers)
         return f"{recorded.split()[0]} ns", f"{plain.split()[0]} ns without --report", True
 
     def observe(self, *launcher: str) -> tuple[int, int]:
         """What is in use before the program allocates, and at its peak."""
         used_on_gpu()
-        child = self.planted("peak", *launcher, until=56)
+        child = self.planted("peak", *launcher, is_late=True)
         child.ask()
         before = used_on_gpu()
         child.ask("")
@@ -283,9 +216,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--command", default="tightfit", help="the path of the tightfit command")
     parser.add_argument("--keep", type=Path, help="a folder to copy the pages to")
+    parser.add_argument("--planted", type=Path, help="planted.cu, if it is compiled already")
+    parser.add_argument("--seconds", type=float, default=58, help="when all is stopped")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(arguments.command, Path(folder))
+        bench = Bench(arguments.command, Path(folder), arguments.planted, arguments.seconds)
         rows = bench.table()
         print("| | Found | Beside | |", "|---|---|---|---|", *rows, sep="\n")
         for note in bench.notes:
