@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy
 import torch
-from workloads import table
+from workers import table
 
 import tightfit
 

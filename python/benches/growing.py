@@ -7,19 +7,13 @@ import argparse
 import json
 import os
 import select
-import subprocess
 import sys
 import time
 from statistics import median
 
-OURS, EXPANDABLE = "tightfit", "PyTorch expandable"
-# Each with its setting, and the name that PyTorch then reports.
-ALLOCATORS = {
-    OURS: ("", "tightfit"),
-    EXPANDABLE: ("expandable_segments:True", "native"),
-    "PyTorch": ("", "native"),
-    "cudaMallocAsync": ("backend:cudaMallocAsync", "cudaMallocAsync"),
-}
+from workers import ALLOCATORS, EXPANDABLE, OURS, Allocator, table
+
+ALL = ALLOCATORS | {"cudaMallocAsync": Allocator("cudaMallocAsync", "backend:cudaMallocAsync")}
 TENSORS, FIRST_TOKENS, TOKEN_BYTES = 32, 1000, 64 << 10
 # tightfit compiles a library when it first starts on a machine.
 START_SECONDS = 180
@@ -67,11 +61,7 @@ def serve() -> None:
 
 class Worker:
     def __init__(self, name: str) -> None:
-        variables = {k: v for k, v in os.environ.items() if k != "PYTORCH_ALLOC_CONF"}
-        variables |= {"TIGHTFIT": "", "PYTORCH_CUDA_ALLOC_CONF": ALLOCATORS[name][0]}
-        runner = ["-m", "tightfit"] if name == OURS else []
-        command, pipe = [sys.executable, *runner, __file__, "--serve"], subprocess.PIPE
-        self._process = subprocess.Popen(command, env=variables, stdin=pipe, stdout=pipe, text=True)
+        self._process = ALL[name].start("growing.py", "--serve")
         self.runs: list[Figures] = []
         self.failure = ""
 
@@ -109,16 +99,15 @@ def verdict(workers: dict[str, Worker], key: str, tolerance: float) -> str:
 
 
 def show(workers: dict[str, Worker], steps: int) -> None:
-    lines = [["", *workers, "<= expandable's"], ["---"] * (len(workers) + 2)]
+    rows = {}
     # The kernels take most of the time, so equal allocators differ by noise alone.
     for title, key, digits, tolerance in [
         ("peak reserved / requested", "ratio", 3, 1.0),
         ("ms (2% counts as equal)", "ms", 0, 1.02),
     ]:
         cells = [one.failure or f"{one.figure(key):.{digits}f}" for one in workers.values()]
-        lines.append([title, *cells, verdict(workers, key, tolerance)])
-    print(f"\ntorch.cat on {TENSORS} tensors that grow for {steps} steps\n")
-    print("\n".join(f"| {' | '.join(line)} |" for line in lines))
+        rows[title] = [*cells, verdict(workers, key, tolerance)]
+    table(f"`torch.cat` for {steps} steps", [*workers, "<= expandable's"], rows)
 
 
 def main() -> None:
@@ -133,11 +122,11 @@ def main() -> None:
         return serve()
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")
-    workers = {name: Worker(name) for name in ([OURS] if options.alone else ALLOCATORS)}
+    workers = {name: Worker(name) for name in ([OURS] if options.alone else ALL)}
     try:
         for name, worker in workers.items():
             line = worker.read(START_SECONDS)
-            if line and json.loads(line) != ALLOCATORS[name][1]:
+            if line and json.loads(line) != ALL[name].backend:
                 sys.exit(f"{name} started with the allocator {line}")
         for turn in range(options.repeats):
             names = [name for name in workers if turn == 0 or name in (OURS, EXPANDABLE)]

@@ -1,28 +1,25 @@
-"""The runs behind overflow.py. It reads a list of requests, and prints a list of answers."""
+"""The runs behind overflow.py."""
 
 import contextlib
 import ctypes
-import gc
 import hashlib
-import json
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
 from random import Random
 from statistics import median
-from typing import Any
 
+import answering
 import torch
 import torchvision
 import transformers
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
+from workers import Answer
 
 import tightfit
 
 GIB, MIB = 1 << 30, 1 << 20
-Answer = dict[str, Any]
 
 
 def is_ours() -> bool:
@@ -38,9 +35,7 @@ def timed_ms(work: Callable[[], object]) -> float:
 
 
 def peaks() -> Answer:
-    stats = torch.cuda.memory_stats()
-    figures = {name: stats[f"{name}_bytes.all.peak"] for name in ("requested", "reserved")}
-    return figures | {"peak_host": tightfit.stats()["peak_host"] if is_ours() else 0}
+    return answering.peaks() | {"peak_host": tightfit.stats()["peak_host"] if is_ours() else 0}
 
 
 def llama() -> torch.nn.Module:
@@ -130,7 +125,7 @@ def make_host_pages_ms(size: int) -> float:
     return took
 
 
-def sleep() -> Answer:
+def sleep() -> dict[str, float]:
     def held() -> int:
         free, total = torch.cuda.mem_get_info()
         return int(total - free)
@@ -168,33 +163,10 @@ def sleep() -> Answer:
     }
 
 
-def run(part: str, limit: int | None = None, **options: object) -> Answer:
-    """Empty if PyTorch's allocator runs out of memory."""
-    torch.cuda.init()
-    torch.cuda.reset_peak_memory_stats()
-    total = torch.cuda.mem_get_info()[1]
-    torch.cuda.set_per_process_memory_fraction(limit / total if limit else 1.0)
-    torch.manual_seed(0)
-    parts: dict[str, Callable[..., Answer]] = {"train": train, "serve": serve, "sleep": sleep}
-    try:
-        return parts[part](**options)
-    except torch.OutOfMemoryError:
-        if is_ours():
-            raise
-        return {}
-
-
-def main() -> None:
-    answers = []
-    for request in json.load(sys.stdin):
-        answers.append(run(**request))
-        print(request, answers[-1], file=sys.stderr, flush=True)
-        gc.collect()
-        torch._C._cuda_clearCublasWorkspaces()
-        torch._C._host_emptyCache()
-        torch.cuda.empty_cache()
-    print(json.dumps(answers))
+def run(part: str, **options: object) -> Answer:
+    parts: dict[str, Callable[..., Answer]] = {"train": train, "serve": serve}
+    return {"figures": sleep()} if part == "sleep" else parts[part](**options)
 
 
 if __name__ == "__main__":
-    main()
+    answering.answer_requests(run)

@@ -8,9 +8,7 @@ import csv
 import ctypes
 import gzip
 import json
-import os
 import subprocess
-import sys
 import tempfile
 import timeit
 from array import array
@@ -18,9 +16,8 @@ from itertools import count
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from growing import ALLOCATORS, EXPANDABLE, OURS
+from workers import ALLOCATORS, OURS, table
 
-NAMES = [OURS, "PyTorch", EXPANDABLE]
 TRACES = sorted((Path(__file__).parents[2] / "traces").glob("*.csv.gz"))
 WARM_PASSES, CALLS = 7, 100_000
 # Of the faster peer's time.
@@ -88,24 +85,21 @@ def measure(library: Path) -> Figures:
 
 
 def run(name: str, library: Path) -> Figures:
-    variables = {k: v for k, v in os.environ.items() if k != "PYTORCH_ALLOC_CONF"}
-    variables |= {"TIGHTFIT": "", "PYTORCH_CUDA_ALLOC_CONF": ALLOCATORS[name][0]}
-    runner = ["-m", "tightfit"] if name == OURS else []
-    command = [sys.executable, *runner, __file__, "--measure", str(library)]
-    figures: Figures = json.loads(subprocess.check_output(command, env=variables).splitlines()[-1])
+    output, _ = ALLOCATORS[name].start("through_c10.py", "--measure", str(library)).communicate()
+    figures: Figures = json.loads(output.splitlines()[-1])
     return figures
 
 
 def show(title: str, rounds: list[dict[str, Figures]], key: str, digits: int) -> list[float]:
     """Prints each row's median, and returns each allocator's geometric mean."""
     rows = {
-        row: [median(one[name][key][row] for one in rounds) for name in NAMES]
+        row: [median(one[name][key][row] for one in rounds) for name in ALLOCATORS]
         for row in rounds[0][OURS][key]
     }
     means = [geometric_mean(column) for column in zip(*rows.values(), strict=True)]
-    print(f"\n| {title} | {' | '.join(NAMES)} |\n|{'---|' * (len(NAMES) + 1)}")
-    for row, values in (rows if key == "python" else rows | {"geometric mean": means}).items():
-        print(f"| {row} | {' | '.join(f'{value:.{digits}f}' for value in values)} |")
+    rows |= {} if key == "python" else {"geometric mean": means}
+    cells = {row: [f"{value:.{digits}f}" for value in values] for row, values in rows.items()}
+    table(title, ALLOCATORS, cells)
     return means
 
 
@@ -118,10 +112,10 @@ def main() -> None:
         return print(json.dumps(measure(options.measure)))
     with tempfile.TemporaryDirectory() as scratch:
         build(library := Path(scratch, "replay.so"))
-        rounds = [{name: run(name, library) for name in NAMES} for _ in range(options.repeats)]
+        rounds = [{name: run(name, library) for name in ALLOCATORS} for _ in range(options.repeats)]
     ours, *peers = show("ns per operation", rounds, "ns", 1)
     share = ours / min(peers)
-    print(f"\n{share:.2f} of the faster peer's time: {'holds' if share <= TARGET else 'FAILS'}")
+    print(f"{share:.2f} of the faster peer's time: {'holds' if share <= TARGET else 'FAILS'}\n")
     show("Peak reserved / peak requested", rounds, "memory", 3)
     show("ns for `torch.empty` and its free", rounds, "python", 0)
 
