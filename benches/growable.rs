@@ -3,6 +3,8 @@
 
 mod timing;
 
+use std::time::Duration;
+
 use cudarc::driver::sys;
 use tightfit::{Buffer, Runtime, cuda, gib, mib};
 use timing::{race, timed};
@@ -14,8 +16,9 @@ fn grow(buffer: &mut Buffer<u8>) {
     (STEP..=SIZE).step_by(STEP).for_each(|len| buffer.resize(len).unwrap());
 }
 
-/// Only the creating and mapping is timed.
-fn bare(sizes: &[usize]) -> std::time::Duration {
+/// Only the creating and mapping is timed. The pool's pages are shareable: other processes and network
+/// cards can reach them.
+fn bare(sizes: &[usize], are_shareable: bool) -> Duration {
     // SAFETY: both structs are plain numbers, in which 0 is valid. The pages lie side by side in a range
     // that holds them all, and nothing uses them.
     unsafe {
@@ -25,6 +28,11 @@ fn bare(sizes: &[usize]) -> std::time::Duration {
         let mut properties: sys::CUmemAllocationProp = std::mem::zeroed();
         properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
         properties.location = access.location;
+        if are_shareable {
+            properties.allocFlags.gpuDirectRDMACapable = 1;
+            properties.requestedHandleTypes =
+                sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+        }
         let (mut start, mut pages) = (0, Vec::with_capacity(sizes.len()));
         sys::cuMemAddressReserve(&mut start, SIZE, 0, 0, 0).result().unwrap();
         let took = timed(|| {
@@ -56,19 +64,32 @@ fn main() -> tightfit::Result<()> {
     let pages = Vec::from_iter(runtime.regions().iter().map(|region| region.size as usize));
     drop(first);
 
-    let mut ours = || {
-        runtime.trim().unwrap();
+    // All of the time, and the part of it outside the driver.
+    let ours = || {
         let mut buffer = stream.growable(SIZE).unwrap();
+        let before = runtime.counters().driver_time;
         let took = timed(|| grow(&mut buffer));
+        let own = took.saturating_sub(runtime.counters().driver_time - before);
         drop(buffer);
         runtime.trim().unwrap();
-        took
+        (took, own)
     };
-    let [ours, theirs] = race([&mut ours, &mut || bare(&pages)]).map(|seconds| seconds * 1e3);
-    println!(
-        "| 16 GiB in steps of 2 MiB | Pages | tightfit, ms | The driver's calls, ms | Times |"
-    );
-    println!("|---|---|---|---|---|");
-    println!("| | {} | {ours:.1} | {theirs:.1} | {:.2} |", pages.len(), ours / theirs);
+    runtime.trim()?;
+    let [all, own, same, plain] = race([
+        &mut || ours().0,
+        &mut || ours().1,
+        &mut || bare(&pages, true),
+        &mut || bare(&pages, false),
+    ]);
+    println!("| 16 GiB in steps of 2 MiB, on {} pages | ms | Times the driver's |", pages.len());
+    println!("|---|---|---|");
+    for (name, seconds) in [
+        ("tightfit", all),
+        ("Of that, outside the driver", own),
+        ("The driver's calls for the same pages", same),
+        ("For pages that cannot be shared", plain),
+    ] {
+        println!("| {name} | {:.1} | {:.2} |", seconds * 1e3, seconds / same);
+    }
     Ok(())
 }
