@@ -3,7 +3,8 @@
 
 use std::arch::naked_asm;
 use std::ffi::{CStr, c_char, c_void};
-use std::ptr::null_mut;
+use std::hint::black_box;
+use std::ptr::{null, null_mut};
 use std::sync::atomic::AtomicPtr;
 
 use crate::driver::{self, Code, Pointer, SUCCESS, cached, call};
@@ -67,12 +68,24 @@ unsafe fn hook_named(name: *const c_char) -> Option<&'static Hook> {
         .then(|| hooks::ALL.iter().find(|hook| hook.symbol == name))?
 }
 
-/// A search without a handle comes upon the exported hooks by itself. This runs before any constructor
-/// may have, for example from an allocator, so it allocates nothing.
+/// A search of the whole process comes upon the exported hooks by itself. This runs before any
+/// constructor may have, for example from an allocator, so for other names it allocates nothing.
 unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char) -> Dlsym {
-    let has_handle = handle != libc::RTLD_DEFAULT && handle != libc::RTLD_NEXT;
     // SAFETY: the program passes a C string.
-    if has_handle && unsafe { hook_named(name) }.is_some() { replace } else { next_dlsym() }
+    let hook = unsafe { hook_named(name) }.filter(|_| handle != libc::RTLD_NEXT);
+    let Some(hook) = hook else { return next_dlsym() };
+    // SAFETY: without a name it loads nothing, and gives the handle of the program.
+    if handle != libc::RTLD_DEFAULT && handle != unsafe { libc::dlopen(null(), libc::RTLD_LAZY) } {
+        return replace;
+    }
+    if driver::function(hook.symbol).is_null() { skip } else { next_dlsym() }
+}
+
+/// Programs look for such a function to tell whether there is a driver, or whether to load it.
+unsafe extern "C" fn skip(_: *mut c_void, name: *const c_char) -> *mut c_void {
+    // SAFETY: the name is the program's own argument. With a tail call, the search would start behind
+    // the program instead of behind this library.
+    black_box(unsafe { next_dlsym()(libc::RTLD_NEXT, name) })
 }
 
 unsafe extern "C" fn replace(handle: *mut c_void, name: *const c_char) -> *mut c_void {
@@ -83,7 +96,8 @@ unsafe extern "C" fn replace(handle: *mut c_void, name: *const c_char) -> *mut c
 }
 
 /// A name stands for another function in each version that changed its arguments, which may be one
-/// that is newer than this library. The driver knows, so it is asked for each hook's own version too.
+/// that is newer than this library. The driver knows, so it is asked for each hook's own version too,
+/// unless the answer is the function that it exports under the hook's name.
 ///
 /// # Safety
 ///
@@ -109,7 +123,7 @@ pub unsafe fn proc_address(
     let same = hooks::ALL.iter().filter(|hook| {
         hook.symbol.to_bytes().split(|&byte| byte == b'_').next() == Some(wanted)
             && (flags & PER_THREAD_FLAG != 0 || !is_per_thread(hook))
-            && in_version(hook.since, flags) == found
+            && (driver::function(hook.symbol) == found || in_version(hook.since, flags) == found)
     });
     // With that flag, a function that has no such variant is given as it is.
     if let Some(hook) = same.max_by_key(|hook| (is_per_thread(hook), hook.since)) {

@@ -126,6 +126,13 @@ fn a_pool_that_cannot_open_leaves_the_program_to_the_driver() {
 }
 
 #[test]
+fn no_hook_is_found_before_the_driver_is_loaded() {
+    let program = compile("unloaded", &["unloaded.c"], &[]);
+    succeeds(&mut Driver::StandIn.command(&program));
+    succeeds(Driver::StandIn.run(&[]).arg(program));
+}
+
+#[test]
 fn rtld_next_counts_from_its_caller() {
     let layer = |name| compile(name, &["layer.c"], &["-shared", "-fPIC"]);
     let [first, second, third] = ["first.so", "second.so", "third.so"].map(layer);
