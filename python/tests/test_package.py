@@ -56,6 +56,7 @@ def test_an_unsuitable_torch_is_told_what_to_do(monkeypatch):
     for torch, words in [
         (None, "needs PyTorch 2.8 or later"),
         (torch_like("2.7.1", "12.6"), r"2\.8 or later .* this is 2\.7\.1\. Run `pip install"),
+        (torch_like("2.7.1", "12.6"), "or use `tightfit run -- python"),
         (torch_like("unknown", "12.6"), "this is unknown"),
         (torch_like("2.11.0+cpu", None), "without CUDA"),
         (torch_like("2.11.0", "13.0", has_started=True), "before the first use of the GPU"),
@@ -129,7 +130,7 @@ def test_a_failed_build_shows_the_compilers_words_and_leaves_nothing(workshop, m
 )
 def test_a_failed_build_gives_the_advice_for_its_version(workshop, monkeypatch, version, words):
     monkeypatch.setenv("BROKEN", "no such method")
-    with pytest.raises(tightfit.Error, match=words):
+    with pytest.raises(tightfit.Error, match=f"(?s){words}.*`tightfit run"):
         build(workshop, version)
 
 
