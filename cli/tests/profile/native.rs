@@ -17,7 +17,7 @@ fn the_report_has_the_peak_its_holders_and_the_leak_by_their_lines() {
     let holders =
         [(line("weights", "train"), 1, 100), leak.clone(), (line("scratch", "train"), 1, 32)];
     assert_eq!(groups(&report["live_at_peak"]), holders);
-    assert_eq!(folder.never_freed(), [leak.clone()]);
+    assert_eq!(folder.never_freed(), std::slice::from_ref(&leak));
     assert_eq!((&report["verdict"], &report["warnings"]), (&"leak".into(), &serde_json::json!([])));
     // The stand-in's GPU holds nothing but the pool.
     assert!(report["original_peak_reserved_bytes"].as_u64() >= Some(172 * MIB));

@@ -17,7 +17,8 @@ struct Layer {
 }
 
 fn weights(rows: usize, columns: usize, seed: usize, gpu: &Device) -> Result<Tensor> {
-    let numbers = Tensor::arange(0, (rows * columns) as u32, gpu)?.to_dtype(candle_core::DType::F32)?;
+    let numbers =
+        Tensor::arange(0, (rows * columns) as u32, gpu)?.to_dtype(candle_core::DType::F32)?;
     numbers.affine(0.37, seed as f64)?.sin()?.affine(0.02, 0.0)?.reshape((rows, columns))
 }
 
@@ -28,7 +29,8 @@ fn normalized(x: &Tensor) -> Result<Tensor> {
 impl Layer {
     fn new(seed: usize, gpu: &Device) -> Result<Self> {
         let [q, k, v, o] = [0, 1, 2, 3].map(|part| weights(WIDTH, WIDTH, 4 * seed + part, gpu));
-        let (up, down) = (weights(WIDTH, 4 * WIDTH, seed, gpu)?, weights(4 * WIDTH, WIDTH, seed, gpu)?);
+        let (up, down) =
+            (weights(WIDTH, 4 * WIDTH, seed, gpu)?, weights(4 * WIDTH, WIDTH, seed, gpu)?);
         Ok(Self { attention: [q?, k?, v?, o?], up, down })
     }
 
@@ -52,7 +54,10 @@ pub fn run() -> std::result::Result<(), Box<dyn std::error::Error>> {
     rounds::serve(|| {
         let (mut x, mut caches) = (weights(BATCH, WIDTH, 7, &gpu)?, vec![[vec![], vec![]]; LAYERS]);
         for _ in 0..TOKENS {
-            x = layers.iter().zip(&mut caches).try_fold(x, |x, (layer, cache)| layer.forward(&x, cache))?;
+            x = layers
+                .iter()
+                .zip(&mut caches)
+                .try_fold(x, |x, (layer, cache)| layer.forward(&x, cache))?;
         }
         Ok(x.to_vec2::<f32>()?.concat().iter().map(|value| f64::from(value.abs())).sum())
     })
