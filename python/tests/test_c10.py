@@ -21,6 +21,7 @@ CASES = [
     "statistics_follow_blocks_and_empty_cache",
     "running_out_throws_pytorchs_error_and_is_survived",
     "a_snapshot_has_segments_and_history",
+    "segments_come_and_go_with_a_stack",
     "a_checkpoint_takes_a_pool_back",
     "a_thousand_pools_leave_nothing_reserved",
     "a_pool_may_be_the_last_resort",

@@ -132,9 +132,20 @@ CASE(a_snapshot_has_segments_and_history) {
   EXPECT(int64_t(total) == reserved() && requested == 1000);
   std::vector<TraceEntry::Action> actions;
   for (const auto& entry : snapshot.device_traces.at(0)) actions.push_back(entry.action_);
-  std::vector expected{TraceEntry::SEGMENT_MAP,    TraceEntry::ALLOC,          TraceEntry::ALLOC,
-                       TraceEntry::FREE_REQUESTED, TraceEntry::FREE_COMPLETED, TraceEntry::SNAPSHOT};
+  std::vector expected{TraceEntry::SEGMENT_MAP, TraceEntry::ALLOC, TraceEntry::ALLOC,
+                       TraceEntry::FREE_REQUESTED, TraceEntry::FREE_COMPLETED};
   EXPECT(actions == expected && snapshot.device_traces[0][1].addr_ == uintptr_t(kept.get()));
+  EXPECT(caching::snapshot().device_traces.at(0).back().action_ == TraceEntry::SNAPSHOT);
+}
+
+CASE(segments_come_and_go_with_a_stack) {
+  start();
+  record_history();
+  allocate(1000);
+  caching::emptyCache();
+  auto trace = caching::snapshot().device_traces.at(0);
+  EXPECT(trace.front().action_ == TraceEntry::SEGMENT_MAP && trace.front().context_);
+  EXPECT(trace.back().action_ == TraceEntry::SEGMENT_UNMAP && trace.back().context_);
 }
 
 #if TIGHTFIT_TORCH >= 210
@@ -157,7 +168,7 @@ CASE(methods_that_differ_by_version_answer_or_refuse) {
 #endif
 #if TIGHTFIT_TORCH >= 214
   allocator.annotateMemory(block.get(), "weights");
-  auto note = allocator.snapshot().device_traces[0].end()[-2];
+  auto note = allocator.snapshot().device_traces[0].back();
   EXPECT(allocator.supportsUserMetadata() && note.action_ == TraceEntry::ANNOTATE);
   EXPECT(note.addr_ == uintptr_t(block.get()) && note.user_metadata_ == "weights");
 #endif

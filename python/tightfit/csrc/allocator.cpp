@@ -93,6 +93,7 @@ class Allocator final : public Interface {
   // A MemPool asks this with its id as it ends.
   void emptyCache(MempoolId_t pool) override {
     if (native_) native_->emptyCache(pool);
+    auto scope = History::with_cause(history_.gather(RecordContext::ALL));
     for (DeviceIndex device = 0; device < device_count_; ++device) {
       // A trim waits for the device, which would spoil a capture.
       if (!pools(device).is_routing()) check(tightfit_trim(device, nullptr));
@@ -229,10 +230,13 @@ class Allocator final : public Interface {
         if (pool != kNoPool && pool != segment.owner_private_pool_id) continue;
         info.segments.push_back(std::move(segment));
       }
-      history_.record_quietly({TraceEntry::SNAPSHOT, device, 0, pool_stats(device).in_use, {}, pool});
     }
     info.device_traces.resize(device_count_);
     if (include_traces) history_.merge_into(info);
+    // As under PyTorch, only later snapshots show this one.
+    for (DeviceIndex device = 0; device < device_count_; ++device) {
+      history_.record_quietly({TraceEntry::SNAPSHOT, device, 0, pool_stats(device).in_use, {}, pool});
+    }
     return info;
   }
 

@@ -128,6 +128,7 @@ class Blocks {
     if (pool.is_native) return allocate_natively(stream, size);
 
     auto context = history.gather(RecordContext::STATE);
+    auto scope = History::with_cause(context);
     void* block = nullptr;
     auto take_from = [&](const Pool& from) {
       return streams.with(stream, [&](auto* open) {
@@ -208,7 +209,7 @@ class Blocks {
   static void announce_segment(int device, tightfit_span span, bool is_page, bool is_gained) noexcept {
     auto action = is_page ? (is_gained ? TraceEntry::SEGMENT_MAP : TraceEntry::SEGMENT_UNMAP)
                           : (is_gained ? TraceEntry::SEGMENT_ALLOC : TraceEntry::SEGMENT_FREE);
-    history.record({action, DeviceIndex(device), span.address, span.size});
+    history.record({action, DeviceIndex(device), span.address, span.size, {}, kNoPool, History::cause});
   }
 
   // PyTorch's CUDA sanitizer, which looks for races between streams.

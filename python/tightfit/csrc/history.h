@@ -3,9 +3,12 @@
 
 #pragma once
 
+#include <c10/util/ScopeExit.h>
+
 #include <cstdio>
 #include <deque>
 #include <unordered_map>
+#include <utility>
 
 #include "versions.h"
 
@@ -24,6 +27,14 @@ class History {
  public:
   static inline thread_local std::vector<std::string> compile_contexts;
   static inline thread_local std::string user_metadata;
+  // The stack of the call in which this thread may gain or lose segments. Their observer cannot gather
+  // one, as it runs inside tightfit.
+  static inline thread_local Context cause;
+
+  [[nodiscard]] static auto with_cause(Context context) {
+    auto outer = std::exchange(cause, std::move(context));
+    return c10::make_scope_exit([outer] { cause = outer; });
+  }
 
   bool is_enabled() const { return enabled_.load(std::memory_order_relaxed); }
   // Whether it must hear of allocations and frees at all.
