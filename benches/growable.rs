@@ -75,12 +75,10 @@ fn main() -> tightfit::Result<()> {
         (took, own)
     };
     runtime.trim()?;
-    let [all, own, same, plain] = race([
-        &mut || ours().0,
-        &mut || ours().1,
-        &mut || bare(&pages, true),
-        &mut || bare(&pages, false),
-    ]);
+    let [all, own, same, plain] =
+        race([&mut || ours().0, &mut || ours().1, &mut || bare(&pages, true), &mut || {
+            bare(&pages, false)
+        }]);
     println!("| 16 GiB in steps of 2 MiB, on {} pages | ms | Times the driver's |", pages.len());
     println!("|---|---|---|");
     for (name, seconds) in [
