@@ -204,15 +204,13 @@ fn replay(args: &ReplayArgs) -> Result<String, Failure> {
     let replay = Replay { script: &script, runtime: &runtime, verifier: verifier.as_deref() };
     let wanted = args.passes.unwrap_or(replay::PASSES);
     let passes = replay.run(wanted, args.threads)?;
-    if passes.len() < wanted as usize {
-        progress::note(&format!(
-            "warning: stopped after pass {}: {}",
-            passes.len(),
-            budget::why_late()
-        ));
-    }
     findings.conclude(&runtime)?;
     let mut report = Report::new(&backend, args.setup, &replay, &passes, args.threads);
+    if passes.len() < wanted as usize {
+        let warning = format!("stopped after pass {}: {}", passes.len(), budget::why_late());
+        progress::note(&format!("warning: {warning}"));
+        report.warnings.push(warning);
+    }
     if let Some(limit) = args.setup.limit.filter(|_| script.has_refusal()) {
         let simulation = Simulation { setup: args.setup, ..Simulation::of(&script) };
         report.fits_with_failed_request = simulation.fit(limit, "with the failed request")?.known();

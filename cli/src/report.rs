@@ -33,6 +33,8 @@ pub struct Report {
     verified: bool,
     /// Under the limit, on the mock. Null without a limit, or if the file records no failure.
     pub fits_with_failed_request: Option<bool>,
+    /// Standard error has them too.
+    pub warnings: Vec<String>,
 }
 
 impl Report {
@@ -67,6 +69,7 @@ impl Report {
             warm_backend_calls: warm.map(|warm| warm.iter().map(|pass| pass.backend_calls).sum()),
             verified: replay.verifier.is_some(),
             fits_with_failed_request: None,
+            warnings: replay.script.trace.warnings.clone(),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The JSON keys are a promise to other programs: each is there, and the manual names it.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -19,8 +19,11 @@ const EXPLAIN: &str = include_str!("../../../docs/explain.md");
 
 #[test]
 fn replay_keeps_its_keys() {
+    let mut report = report(&replay([HEADER, ROWS].concat(), &["--passes", "1"]));
+    // Every command has this one, and the page of `explain` names it.
+    assert_eq!(report.as_object_mut().unwrap().remove("warnings"), Some(json!([])));
     assert_keys(
-        &report(&replay([HEADER, ROWS].concat(), &["--passes", "1"])),
+        &report,
         REPLAY,
         "device device_name allocator guard poison ops passes threads peak_requested_bytes
          peak_reserved_bytes peak_host_bytes first_pass_ms first_pass_backend_calls warm_ns_per_op

@@ -114,6 +114,15 @@ fn the_report_has_its_fields_and_names_the_device() {
 }
 
 #[test]
+fn the_json_has_the_warnings_of_the_text() {
+    let late_and_cut = log([("free", 0, 2), ("allocate", 4, 2)]) + "1,0,alloc";
+    let said = stderr(&on_file("replay", &late_and_cut, &[]));
+    let warnings: Vec<_> = said.lines().filter_map(|line| line.strip_prefix("warning: ")).collect();
+    assert!(warnings.len() == 2 && said.contains("the log starts late"), "{said}");
+    assert_eq!(report(&replay(&late_and_cut, &[]))["warnings"], serde_json::json!(warnings));
+}
+
+#[test]
 fn the_mock_grows_to_the_limit() {
     let log = format!("{HEADER}1,0,allocate,0x1,{},0\n", 100u64 << 30);
     assert_fails(&replay(&log, &[]), 1, "can never fit in the 80 GiB");
