@@ -20,6 +20,7 @@ const TICK: Duration = Duration::from_millis(250);
 
 static IS_RUNNING: AtomicBool = AtomicBool::new(false);
 static IS_LATE: AtomicBool = AtomicBool::new(false);
+static IS_COMMAND: AtomicBool = AtomicBool::new(false);
 
 #[cfg(unix)]
 fn spent() -> Duration {
@@ -76,14 +77,20 @@ pub fn why_late() -> String {
     passed("simulating takes", format_args!("{} s", SIMULATING.as_secs()))
 }
 
-/// The system's allocator. Where it has nothing left, the command exits as for any bad input.
+/// From now on, a lack of memory ends the process as any bad input does. The Python package has this
+/// allocator too, and must not end a program that merely imports it.
+pub fn exit_without_memory() {
+    IS_COMMAND.store(true, Ordering::Relaxed);
+}
+
+/// The system's allocator, but for [`exit_without_memory`].
 struct Refusing;
 
 #[global_allocator]
 static ALLOCATOR: Refusing = Refusing;
 
 fn granted(memory: *mut u8) -> *mut u8 {
-    if memory.is_null() {
+    if memory.is_null() && IS_COMMAND.load(Ordering::Relaxed) {
         let words = b"error: the file needs more memory than this process may have\n";
         let _ = std::io::stderr().write_all(words);
         std::process::exit(2);
@@ -111,5 +118,14 @@ unsafe impl GlobalAlloc for Refusing {
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
         // SAFETY: likewise.
         unsafe { System.dealloc(memory, layout) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn outside_the_command_a_failed_allocation_is_the_callers_to_handle() {
+        let mut bytes = Vec::<u8>::new();
+        assert!(std::hint::black_box(&mut bytes).try_reserve(isize::MAX as usize).is_err());
     }
 }

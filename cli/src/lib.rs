@@ -1,6 +1,6 @@
 //! The `tightfit` command: arguments in, a report and an exit status out.
 //!
-//! It is a library so that the Python package can bring the command too, and has no other use.
+//! It is a library only so that the Python package can bring the command too. It has no public API.
 
 mod analysis;
 mod backend;
@@ -221,6 +221,7 @@ fn replay(args: &ReplayArgs) -> Result<String, Failure> {
 /// Takes the arguments with the command's own name, and returns the exit status.
 #[doc(hidden)]
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    budget::exit_without_memory();
     let report = match Cli::parse_from(arguments).command {
         Command::Replay(args) => replay(&args),
         Command::Explain(args) => explain(&args),
