@@ -9,6 +9,7 @@ fn line(mark: &str, function: &str) -> String {
 }
 
 #[test]
+#[ignore = "needs a C++ compiler"]
 fn the_report_has_the_peak_its_holders_and_the_leak_by_their_lines() {
     let folder = Folder::new();
     let output = folder.report(&*JOB, "train");
@@ -31,6 +32,7 @@ fn the_report_has_the_peak_its_holders_and_the_leak_by_their_lines() {
 }
 
 #[test]
+#[ignore = "needs a C++ compiler"]
 fn without_lines_a_site_is_a_function_or_else_an_offset() {
     let [plain, stripped] = [Folder::new(), Folder::new()];
     let program = build("job.cpp", "plain", "-O1 -pthread -no-pie");
@@ -46,6 +48,7 @@ fn without_lines_a_site_is_a_function_or_else_an_offset() {
 }
 
 #[test]
+#[ignore = "needs a C++ compiler"]
 fn libraries_that_come_and_go_keep_their_own_names() {
     let folder = Folder::new();
     for (name, mib) in [("first", 6), ("second", 2)] {
@@ -61,6 +64,7 @@ fn libraries_that_come_and_go_keep_their_own_names() {
 }
 
 #[test]
+#[ignore = "needs a C++ compiler"]
 fn threads_lose_no_row() {
     let folder = Folder::new();
     succeeded(&folder.report(&*JOB, "threads"));
@@ -71,6 +75,7 @@ fn threads_lose_no_row() {
 }
 
 #[test]
+#[ignore = "needs a C++ compiler"]
 fn pages_that_the_program_maps_count_outside_the_pool() {
     let folder = Folder::new();
     succeeded(&folder.report(&*JOB, "pages"));
@@ -82,6 +87,7 @@ fn pages_that_the_program_maps_count_outside_the_pool() {
 }
 
 #[test]
+#[ignore = "needs a C++ compiler"]
 fn each_process_and_gpu_has_a_page_and_the_largest_is_the_report() {
     let folder = Folder::new();
     let output = folder.report(&*JOB, "family");
@@ -98,6 +104,7 @@ fn each_process_and_gpu_has_a_page_and_the_largest_is_the_report() {
 }
 
 #[test]
+#[ignore = "needs a C++ compiler"]
 fn a_guard_names_the_line_that_allocated() {
     let output = Folder::new().run(&["--guard"], &*JOB).arg("overrun").output().unwrap();
     assert_has(&stderr(&output), "write past the end of 1000 bytes");

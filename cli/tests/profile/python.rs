@@ -3,6 +3,7 @@
 use crate::support::*;
 
 #[test]
+#[ignore = "needs Python"]
 fn a_site_is_the_line_of_python_outside_packages_with_or_without_the_gil() {
     let line = |mark, function| marked("job.py", mark, function);
     let cell = |line| (format!("cell<b>&.py:{line} <module>"), 1, 1);
@@ -10,11 +11,7 @@ fn a_site_is_the_line_of_python_outside_packages_with_or_without_the_gil() {
         let folder = Folder::new();
         let mut run = folder.run(&["--report", "out.html"], python);
         run.arg("-B").arg(source("job.py")).env("PYTHONPATH", source("site-packages"));
-        let output = run.output().unwrap();
-        if output.status.code() == Some(127) && python == "python3" {
-            return eprintln!("there is no python3");
-        }
-        succeeded(&output);
+        succeeded(&run.output().unwrap());
         let expected = [
             (line("generator", "layers"), 3, 24),
             (line("thread", "größe"), 1, 4),

@@ -11,6 +11,7 @@ fn under(tool: &str, options: &[&str], mode: &str) -> Output {
 }
 
 #[test]
+#[ignore = "needs a C++ compiler"]
 fn the_sanitizer_hears_of_each_block_from_its_allocation_to_its_free() {
     // Overflow needs pages, which cannot be described.
     let calls = succeeded(&under("libsanitizer-blocks.so", &["--overflow", "1GiB"], "train"));
@@ -27,6 +28,7 @@ fn the_sanitizer_hears_of_each_block_from_its_allocation_to_its_free() {
 }
 
 #[test]
+#[ignore = "needs a C++ compiler"]
 fn a_block_has_its_exact_size_and_no_guards() {
     let output = under("libsanitizer-guards.so", &["--guard"], "overrun");
     assert_has(&succeeded(&output), " 1000\n");
@@ -34,6 +36,7 @@ fn a_block_has_its_exact_size_and_no_guards() {
 }
 
 #[test]
+#[ignore = "needs a C++ compiler"]
 fn a_profiler_hears_nothing() {
     assert_eq!(succeeded(&under("libToolsInjection64.so", &[], "train")), "done\n");
 }

@@ -9,6 +9,7 @@ fn leak() -> (String, u64, u64) {
 }
 
 #[test]
+#[ignore = "needs a C++ compiler"]
 fn a_program_that_runs_out_of_memory_and_aborts_has_its_report() {
     let folder = Folder::new();
     let mut run = folder.run(&["--limit", "1GiB", "--report", "out.html"], &*JOB);
@@ -25,6 +26,7 @@ fn a_program_that_runs_out_of_memory_and_aborts_has_its_report() {
 }
 
 #[test]
+#[ignore = "needs a C++ compiler"]
 fn a_killed_program_has_its_report() {
     let folder = Folder::new();
     assert!(!folder.report(&*JOB, "killed").status.success());
@@ -33,6 +35,7 @@ fn a_killed_program_has_its_report() {
 }
 
 #[test]
+#[ignore = "needs a C++ compiler"]
 fn explain_opens_what_a_killed_command_leaves_and_trusts_no_other_build() {
     let folder = Folder::new();
     succeeded(
@@ -49,6 +52,7 @@ fn explain_opens_what_a_killed_command_leaves_and_trusts_no_other_build() {
 }
 
 #[test]
+#[ignore = "needs a C++ compiler"]
 fn a_file_that_cannot_grow_ends_the_recording_and_not_the_program() {
     // In blocks of 512 bytes: room for one window of the file, and for none.
     for (blocks, is_recorded) in [("600", true), ("1", false)] {
