@@ -126,18 +126,19 @@ void tightfit_growable_destroy(tightfit_growable* growable);
 
 /* Memory for graphs. What is freed in it is reused only by this pool on the same stream, and is
  * never moved or trimmed. Graphs that share a pool must not run at the same time. */
-typedef struct tightfit_pool tightfit_pool;
+typedef struct tightfit_private_pool tightfit_private_pool;
 
 /* Call it before the capture begins. */
-tightfit_status tightfit_pool_create(int device, tightfit_pool** pool);
+tightfit_status tightfit_private_pool_create(int device, tightfit_private_pool** pool);
 
 /* Its memory rejoins the device's pool as its blocks are freed, once the graphs that were being
  * captured during its allocations are gone. Null is ignored. */
-void tightfit_pool_destroy(tightfit_pool* pool);
+void tightfit_private_pool_destroy(tightfit_private_pool* pool);
 
 /* Like tightfit_allocate, and freed with tightfit_free. */
-tightfit_status tightfit_pool_allocate(const tightfit_pool* pool, const tightfit_stream* stream,
-                                       size_t bytes, void** block);
+tightfit_status tightfit_private_pool_allocate(const tightfit_private_pool* pool,
+                                               const tightfit_stream* stream, size_t bytes,
+                                               void** block);
 
 /* Tags, sleep and overflow. See docs/overflow.md. */
 

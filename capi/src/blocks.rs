@@ -69,17 +69,20 @@ unsafe extern "C" fn tightfit_free(block: usize) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tightfit_pool_create(device: c_int, pool: Out<'_, Box<PrivatePool>>) -> Status {
+extern "C" fn tightfit_private_pool_create(
+    device: c_int,
+    pool: Out<'_, Box<PrivatePool>>,
+) -> Status {
     answer("pool", pool, || Gpu::open(device)?.runtime.private_pool().map(Box::new))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tightfit_pool_destroy(pool: Option<Box<PrivatePool>>) {
+extern "C" fn tightfit_private_pool_destroy(pool: Option<Box<PrivatePool>>) {
     give_up(pool, |_| Ok(()));
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tightfit_pool_allocate(
+extern "C" fn tightfit_private_pool_allocate(
     pool: Option<&PrivatePool>,
     stream: Option<&Lease>,
     bytes: usize,

@@ -94,10 +94,10 @@ static void bad_calls_say_why(void) {
   FAILS(tightfit_trim(-1, NULL), TIGHTFIT_INVALID_ARGUMENT, "no GPU -1");
   FAILS(tightfit_allocate(NULL, 1, &start), TIGHTFIT_INVALID_ARGUMENT, "`stream` is null");
   FAILS(tightfit_allocate(stream, 1, NULL), TIGHTFIT_INVALID_ARGUMENT, "`block` is null");
-  FAILS(tightfit_pool_allocate(NULL, stream, 1, &start), TIGHTFIT_INVALID_ARGUMENT, "`pool` is");
+  FAILS(tightfit_private_pool_allocate(NULL, stream, 1, &start), TIGHTFIT_INVALID_ARGUMENT, "`pool` is");
   FAILS(tightfit_get_stats(0, NULL, 8), TIGHTFIT_INVALID_ARGUMENT, "`stats` is null");
   OK(tightfit_stream_close(NULL));
-  tightfit_pool_destroy(NULL);
+  tightfit_private_pool_destroy(NULL);
   CHECK(!untouched && stats_of(0).live_allocations == 0);
 }
 
@@ -136,17 +136,17 @@ static void a_marked_block_waits_for_its_other_stream(void) {
 
 static void a_private_pool_keeps_its_memory(void) {
   tightfit_stream* stream = stream_of(0, 0);
-  tightfit_pool* pool;
+  tightfit_private_pool* pool;
   void *kept, *again;
-  OK(tightfit_pool_create(0, &pool));
-  OK(tightfit_pool_allocate(pool, stream, 2 * MIB, &kept));
+  OK(tightfit_private_pool_create(0, &pool));
+  OK(tightfit_private_pool_allocate(pool, stream, 2 * MIB, &kept));
   OK(tightfit_free(kept));
   void* other = block(stream, 2 * MIB);
   OK(tightfit_free(other));
   OK(tightfit_trim(0, NULL));
-  OK(tightfit_pool_allocate(pool, stream, 2 * MIB, &again));
+  OK(tightfit_private_pool_allocate(pool, stream, 2 * MIB, &again));
   CHECK(other != kept && again == kept && stats_of(0).reserved == 2 * MIB);
-  tightfit_pool_destroy(pool);
+  tightfit_private_pool_destroy(pool);
   OK(tightfit_free(kept));
   OK(tightfit_trim(0, NULL));
   CHECK(stats_of(0).reserved == 0);
@@ -157,9 +157,9 @@ static void devices_have_pools_of_their_own(void) {
   CHECK(stats_of(1).in_use == MIB && stats_of(0).in_use == 2 * MIB);
   OK(tightfit_allow_peer(1, 0));
   FAILS(tightfit_mark_use(stream_of(0, 0), second), TIGHTFIT_INVALID_ARGUMENT, "this runtime");
-  tightfit_pool* pool;
-  OK(tightfit_pool_create(1, &pool));
-  FAILS(tightfit_pool_allocate(pool, stream_of(0, 0), 1, &first), TIGHTFIT_INVALID_ARGUMENT, "another");
+  tightfit_private_pool* pool;
+  OK(tightfit_private_pool_create(1, &pool));
+  FAILS(tightfit_private_pool_allocate(pool, stream_of(0, 0), 1, &first), TIGHTFIT_INVALID_ARGUMENT, "another");
   OK(tightfit_free(second));
   OK(tightfit_free(first));
   CHECK(stats_of(1).in_use == 0 && stats_of(0).in_use == 0);

@@ -26,7 +26,8 @@ void tightfit_framework_stream_close(tightfit_framework_stream*);
 
 /* At a multiple of 512. `pool` may be null. */
 tightfit_status tightfit_framework_allocate(const tightfit_framework_stream*,
-                                            const tightfit_pool* pool, size_t bytes, void** block);
+                                            const tightfit_private_pool* pool, size_t bytes,
+                                            void** block);
 /* The stream may be another device's. */
 tightfit_status tightfit_framework_record_stream(const tightfit_framework_stream*, void* block);
 tightfit_status tightfit_framework_free(void* block);
@@ -41,10 +42,11 @@ tightfit_status tightfit_framework_set_fraction(int device, double fraction);
 /* A private pool's live blocks at one moment. It keeps neither them nor the pool. */
 typedef struct tightfit_checkpoint tightfit_checkpoint;
 
-tightfit_status tightfit_checkpoint_take(int device, const tightfit_pool*, tightfit_checkpoint**);
+tightfit_status tightfit_checkpoint_take(int device, const tightfit_private_pool*,
+                                         tightfit_checkpoint**);
 void tightfit_checkpoint_visit(const tightfit_checkpoint*, void (*)(void*, void* const* block), void*);
 /* Makes all its blocks again, or none. Their memory must be free. */
-tightfit_status tightfit_checkpoint_restore(int device, const tightfit_pool*,
+tightfit_status tightfit_checkpoint_restore(int device, const tightfit_private_pool*,
                                             const tightfit_checkpoint*);
 void tightfit_checkpoint_destroy(tightfit_checkpoint*);
 
@@ -68,7 +70,7 @@ typedef struct {
 tightfit_status tightfit_framework_get_figures(int device, tightfit_figures*);
 
 /* Never 0. */
-uint64_t tightfit_framework_pool_id(const tightfit_pool*);
+uint64_t tightfit_framework_pool_id(const tightfit_private_pool*);
 
 typedef struct {
   uint64_t requested, size;

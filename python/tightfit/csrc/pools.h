@@ -12,7 +12,7 @@ namespace tightfit {
 
 struct Pool {
   MempoolId_t id = kNoPool;
-  std::shared_ptr<tightfit_pool> open;
+  std::shared_ptr<tightfit_private_pool> open;
   int users = 0;
   // Whether PyTorch's own allocator serves it.
   bool is_native = false;
@@ -25,7 +25,8 @@ class Pools {
  public:
   // Adds a user to a pool, which is made if it has none.
   void retain(DeviceIndex device, MempoolId_t id) {
-    Pool fresh{id, {get<tightfit_pool*>(tightfit_pool_create, device), tightfit_pool_destroy}};
+    auto* made = get<tightfit_private_pool*>(tightfit_private_pool_create, device);
+    Pool fresh{id, {made, tightfit_private_pool_destroy}};
     std::lock_guard lock(mutex_);
     pools_.try_emplace(id, fresh).first->second.users += 1;
   }
