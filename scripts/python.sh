@@ -4,7 +4,7 @@
 #   scripts/python.sh              check: lints, a wheel, and its tests on the mock
 #   scripts/python.sh STAGE...     only these stages, in this order
 #
-# `check` and `build` need Rust, cc and Python 3.11, and neither a GPU nor PyTorch. `build` puts an
+# `check` and `build` need Rust, cc and Python 3.10 or later, and neither a GPU nor PyTorch. `build` puts an
 # optimized wheel in $KIT/python (default target/gpu-kit/python), so it can run on another machine.
 # `test` and `bench` use that wheel. They need a GPU with 80 GB to itself, g++, and a python3 with
 # pytest, pytest-timeout, pytest-xdist, PyTorch, Triton, CuPy and JAX. `bench` also needs torchvision,
@@ -26,11 +26,12 @@ use_tools() {
     PATH=$tools/bin:$PATH
 }
 
-# Builds a wheel into a folder, with a cargo profile.
+# Builds a wheel into a folder, with a cargo profile. Its tag is the oldest manylinux that its symbols
+# allow, so build it on the oldest glibc that it should run on.
 wheel() {
     rm -rf "$1"
-    MATURIN_PEP517_ARGS="--locked --profile $2" \
-        pip wheel --quiet --no-deps --no-build-isolation --wheel-dir "$1" ./python
+    maturin build --quiet --manifest-path python/Cargo.toml --locked --profile "$2" --out "$1" \
+        --compatibility pypi --auditwheel check
 }
 
 # Installs a folder's wheel outside the checkout.

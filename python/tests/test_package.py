@@ -76,7 +76,8 @@ def test_only_a_newer_torch_is_tried_with_a_warning_and_only_with_one(monkeypatc
         torch.__file__, torch.version.git_version, torch.compiled_with_cxx11_abi = "", "", bool
         torch.cuda.get_allocator_backend = lambda: "tightfit" if loaded else "native"
         monkeypatch.setitem(sys.modules, "torch", torch)
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             tightfit.torch.install()
             tightfit.torch.install()
         assert loaded.pop().version == version and not loaded

@@ -45,7 +45,8 @@ def main(arguments: list[str]) -> int:
     if is_module:
         runpy.run_module(program[0], run_name="__main__", alter_sys=True)
     else:
-        if not sys.flags.safe_path:
+        # Python 3.10 has only the flag that implies the other.
+        if not getattr(sys.flags, "safe_path", sys.flags.isolated):
             sys.path[0] = os.path.dirname(os.path.realpath(program[0]))
         runpy.run_path(os.path.abspath(program[0]), run_name="__main__")
     return 0

@@ -1,5 +1,7 @@
 from collections.abc import Sequence
-from typing import Any, Self, TypeAlias, final
+from typing import Any, TypeAlias, final
+
+from typing_extensions import Self
 
 _Layout: TypeAlias = tuple[Sequence[int], int, int, bool]
 
