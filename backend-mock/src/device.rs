@@ -65,6 +65,7 @@ impl Builder {
 
     /// With `true`, places regions back to back in steps of 256 bytes, as a driver places small
     /// ones. Only a region whose size is a multiple of the granularity is still aligned to that.
+    #[doc(hidden)]
     pub fn pack_regions(self, pack_regions: bool) -> Self {
         Self { pack_regions, ..self }
     }
@@ -201,6 +202,7 @@ impl Device {
 
     /// How long the work that has run would have taken, at 3,000 GB/s in the device's pages and 50 in
     /// the host's.
+    #[doc(hidden)]
     pub fn busy_time(&self) -> Duration {
         Duration::from_nanos(self.driver.control(|machine| machine.space.picoseconds) / 1000)
     }

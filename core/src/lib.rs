@@ -46,6 +46,7 @@ pub use base::addr::{ByteSize, gib, kib, mib};
 pub use base::error::{
     DeviceError, DeviceErrorKind, DriverPoolUsage, Error, OutOfMemory, OutOfMemoryKind, Result,
 };
+pub use base::rejected::Rejected;
 pub use base::report::{Allocation, Damage, Overflow, Report, Side, Site};
 pub use base::shape::{Element, ElementType, Shape};
 #[doc(no_inline)]
@@ -67,9 +68,9 @@ pub use runtime::Runtime;
 pub use runtime::builder::RuntimeBuilder;
 pub use runtime::registry::{Registry, RegistryBuilder, VirtualDevice};
 pub use runtime::settings::Settings;
+pub use transfer::Transfer;
 pub use transfer::value::{Array, DeviceArray, DeviceValue, HostArray, HostValue, Shaped, Value};
 pub use transfer::xfeed::{CloseGuard, Infeed, Operation, Outfeed, Slot};
-pub use transfer::{Rejected, Transfer};
 pub use vm::regions::{Place, Region, RegionVisitor};
 
 /// What a backend implements. [`DeviceMemory`](backend::DeviceMemory) alone gives a working

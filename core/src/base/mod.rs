@@ -7,6 +7,7 @@ pub(crate) mod error;
 pub(crate) mod log;
 pub(crate) mod mutex;
 pub(crate) mod once;
+pub(crate) mod rejected;
 pub(crate) mod report;
 pub(crate) mod shape;
 pub(crate) mod sync;

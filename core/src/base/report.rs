@@ -131,17 +131,17 @@ pub struct Overflow {
     /// The bytes asked for.
     pub requested: u64,
     /// Those of them that are on the host.
-    pub on_host: u64,
+    pub host: u64,
     /// Where it was made.
     pub site: Site,
 }
 
 impl fmt::Display for Overflow {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (requested, on_host) = (ByteSize(self.requested), ByteSize(self.on_host));
+        let (requested, host) = (ByteSize(self.requested), ByteSize(self.host));
         write!(
             f,
-            "the device is full: {on_host} of the {requested} requested at {} overflowed to host \
+            "the device is full: {host} of the {requested} requested at {} overflowed to host \
              memory, where work is slower. Later overflows are not reported",
             self.site
         )

@@ -135,6 +135,7 @@ pub unsafe trait DeviceMemory: Any + Send + Sync {
 
     /// Lets this device's streams read the memory of `peer`, now and from now on, if the two have a direct
     /// path. Returns whether they do. It is asked before every such copy.
+    #[doc(hidden)]
     fn enable_peer_access(&self, peer: &dyn DeviceMemory) -> DeviceResult<bool> {
         let _ = peer;
         Ok(false)
@@ -146,6 +147,7 @@ pub unsafe trait DeviceMemory: Any + Send + Sync {
     ///
     /// Access to the peer is enabled, and no unfinished work writes the bytes there. The rest is as for
     /// [`DeviceStream::copy`], which is what this default calls.
+    #[doc(hidden)]
     unsafe fn copy_from_peer(
         &self,
         stream: &dyn DeviceStream,

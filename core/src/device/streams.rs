@@ -10,7 +10,7 @@ use super::{DeviceResult, HostSpan, unsupported};
 /// # Safety
 ///
 /// [`owns`](Self::owns) must accept only streams whose work can reach this device's memory and
-/// wait for its other streams' events. [`synchronize`](Self::synchronize) must not report success early.
+/// wait for its other streams' events.
 pub unsafe trait Streams {
     /// Creates a stream that is ordered with no other.
     fn create(&self) -> DeviceResult<Arc<dyn DeviceStream>>;
@@ -26,7 +26,8 @@ pub unsafe trait Streams {
     fn owns(&self, stream: &dyn DeviceStream) -> bool;
 
     /// Blocks until the work queued so far on every stream is done, also on those that the runtime
-    /// does not know. Only a framework's streams need it.
+    /// does not know. It must not report success early. Only a framework's streams need it.
+    #[doc(hidden)]
     fn synchronize(&self) -> DeviceResult<()> {
         unsupported("the backend cannot wait for the whole device")
     }
@@ -39,8 +40,7 @@ pub unsafe trait Streams {
 ///
 /// Work must run in the order in which the calls were made, from whatever thread. An event must
 /// not complete before all work queued ahead of it has. Two live values with the same
-/// [`id`](Self::id) on one device must be the same queue. [`is_unique`](Self::is_unique) may err
-/// only towards `false`.
+/// [`id`](Self::id) on one device must be the same queue.
 pub unsafe trait DeviceStream: Any + Send + Sync {
     /// Tells this queue from the device's other live ones.
     fn id(&self) -> u64;
@@ -84,6 +84,9 @@ pub unsafe trait DeviceStream: Any + Send + Sync {
 
     /// Whether this value is the only way left to queue work on the stream. The runtime then knows that
     /// a kernel that was announced there has been queued, and can let go of the stream.
+    ///
+    /// It may err only towards `false`.
+    #[doc(hidden)]
     fn is_unique(&self) -> bool {
         false
     }

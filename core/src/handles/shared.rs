@@ -97,8 +97,8 @@ impl Shared {
         let (requested, on_host) = (request.bytes, Cell::new(0));
         let allocated = serve(Request { first_overflow: Some(&on_host), ..request });
         if on_host.get() > 0 {
-            let (on_host, site) = (on_host.get().min(requested), self.reporter.site(caller));
-            self.reporter.report(&Report::Overflow(Overflow { requested, on_host, site }));
+            let (host, site) = (on_host.get().min(requested), self.reporter.site(caller));
+            self.reporter.report(&Report::Overflow(Overflow { requested, host, site }));
         }
         allocated.map_err(|error| self.brief(error))
     }

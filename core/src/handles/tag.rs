@@ -10,6 +10,7 @@ use crate::pool::{Counters, Stats, TagId, check_name};
 /// What becomes of the bytes of memory that goes to sleep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[non_exhaustive]
 pub enum Contents {
     /// They are copied to host pages, and back at the wake.
     Keep,

@@ -2,11 +2,9 @@
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
-use core::fmt;
 use core::pin::Pin;
 use core::task::{Context, Poll, Waker};
 
-use crate::base::background::retry;
 use crate::base::error::{Error, Result};
 use crate::base::opaque_debug;
 use crate::handles::shared::Shared;
@@ -104,48 +102,3 @@ impl<T> Future for Transfer<T> {
 }
 
 opaque_debug!(Transfer<T>);
-
-/// An error that hands back what the call was given. `?` turns it into the plain [`Error`].
-pub struct Rejected<T> {
-    error: Error,
-    value: Option<Box<T>>,
-}
-
-impl<T> Rejected<T> {
-    /// For a value whose copies, if any were queued, are behind `fence`. It is handed back only if
-    /// they can be seen to end.
-    pub(crate) fn new(error: Error, value: T, fence: Option<Fence>) -> Self {
-        let is_idle = fence.is_none_or(|fence| retry(|| fence.synchronize()).is_ok());
-        Self { error, value: is_idle.then(|| value.into()) }
-    }
-
-    /// What went wrong.
-    pub fn error(&self) -> &Error {
-        &self.error
-    }
-
-    /// What the call was given. `None` only if the device failed with a copy of it in flight.
-    pub fn into_value(self) -> Option<T> {
-        self.value.map(|value| *value)
-    }
-}
-
-impl<T> From<Rejected<T>> for Error {
-    fn from(rejected: Rejected<T>) -> Self {
-        rejected.error
-    }
-}
-
-impl<T> fmt::Debug for Rejected<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Rejected").field(&self.error).finish()
-    }
-}
-
-impl<T> fmt::Display for Rejected<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error.fmt(f)
-    }
-}
-
-impl<T> core::error::Error for Rejected<T> {}

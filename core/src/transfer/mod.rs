@@ -19,10 +19,12 @@ pub(crate) mod xfeed;
 use alloc::vec::Vec;
 
 use bytemuck::Pod;
-pub use completion::{Rejected, Transfer};
+pub use completion::Transfer;
 pub(crate) use staging::{ReadBy, copy_on_host};
 
+use crate::base::background::retry;
 use crate::base::error::{Error, Result};
+use crate::base::rejected::Rejected;
 use crate::handles::buffer::Buffer;
 use crate::handles::stream::Stream;
 use crate::host::{HostBuffer, HostPool};
@@ -155,7 +157,8 @@ impl Stream {
     /// Hands `value` back, after whatever copies of it this stream has queued.
     pub(crate) fn reject<T: HostMemory>(&self, error: Error, value: T) -> Rejected<T> {
         let fence = value.is_busy().then(|| self.timeline.fence());
-        Rejected::new(error, value, fence)
+        let is_idle = fence.is_none_or(|fence| retry(|| fence.synchronize()).is_ok());
+        Rejected::new(error, is_idle.then_some(value))
     }
 }
 

@@ -4,8 +4,9 @@ use alloc::vec::Vec;
 
 use bytemuck::Pod;
 
-use super::{Direction, Rejected, Transfer};
+use super::{Direction, Transfer};
 use crate::base::error::{Error, Result, same_length};
+use crate::base::rejected::Rejected;
 use crate::handles::buffer::{Buffer, BufferView, BufferViewMut};
 use crate::handles::stream::Stream;
 use crate::host::HostBuffer;

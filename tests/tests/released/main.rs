@@ -1,4 +1,4 @@
-//! The API of release 0.1.0, pinned. These files may only be added to: a change that needs an edit
+//! The API of every release, pinned. These files may only be added to: a change that needs an edit
 //! here breaks somebody's program.
 //!
 //! Most functions here are never called. They pass by compiling, and their type parameters carry
@@ -33,6 +33,7 @@ mod facts;
 mod mock;
 mod own_backend;
 mod runtime;
+mod second;
 mod transfers;
 mod values;
 

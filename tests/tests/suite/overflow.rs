@@ -55,7 +55,7 @@ fn a_rare_large_step_overflows_and_the_next_does_not(rig: &dyn Rig) {
     let stats = runtime.stats();
     assert!(stats.peak_reserved == gib(8) && stats.peak_host <= gib(1) + mib(2), "{stats}");
     let [Report::Overflow(warning)] = &reports.take()[..] else { panic!("not one warning") };
-    assert_eq!((warning.requested, warning.on_host), (mib(512), mib(512)));
+    assert_eq!((warning.requested, warning.host), (mib(512), mib(512)));
     assert!(warning.to_string().contains(file!()), "{warning}");
 }
 

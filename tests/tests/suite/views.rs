@@ -79,9 +79,9 @@ fn halves_in_a_graph_keep_the_buffer(rig: &dyn Rig) {
     });
     launch();
     assert_eq!(runtime.stream().unwrap().download(&all).unwrap(), [1, 2, 1, 2]);
-    let (error, all) = all.into_raw().unwrap_err();
-    assert!(error.to_string().contains("a graph uses"));
-    drop(all);
+    let rejected = all.into_raw().unwrap_err();
+    assert!(rejected.error().to_string().contains("a graph uses"));
+    assert_eq!(rejected.into_value().map(|all| all.len()), Some(4));
     assert_eq!(runtime.stats().pending, 256);
 }
 

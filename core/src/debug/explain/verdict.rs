@@ -56,6 +56,7 @@ pub struct Shortage {
     pub ruling: Option<OutOfMemoryKind>,
 }
 
+#[doc(hidden)]
 impl From<&OutOfMemory> for Shortage {
     fn from(report: &OutOfMemory) -> Self {
         Self {

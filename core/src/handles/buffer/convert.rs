@@ -6,6 +6,7 @@ use super::{Buffer, WHOLE, cast_len};
 use crate::arena::Owner;
 use crate::base::addr::size_of_array;
 use crate::base::error::{Error, Result};
+use crate::base::rejected::Rejected;
 use crate::handles::stream::Stream;
 
 impl<T: Pod> Buffer<T> {
@@ -23,11 +24,10 @@ impl<T: Pod> Buffer<T> {
     /// wait for its other users. An empty buffer gives 0.
     ///
     /// It comes back with the error if it is growable, asleep or in use by a graph.
-    #[expect(clippy::result_large_err, reason = "the caller would lose the contents")]
-    pub fn into_raw(mut self) -> Result<u64, (Error, Self)> {
+    pub fn into_raw(mut self) -> Result<u64, Rejected<Self>> {
         match self.disown() {
             Ok(()) => Ok(core::mem::take(&mut self.raw.addr)),
-            Err(error) => Err((error, self)),
+            Err(error) => Err(Rejected::new(error, Some(self))),
         }
     }
 

@@ -4,9 +4,10 @@ use core::panic::Location;
 
 use super::{Array, DeviceArray, DeviceValue, HostArray, HostValue, Shaped, Value};
 use crate::base::error::Result;
+use crate::base::rejected::Rejected;
 use crate::base::report::Caller;
 use crate::handles::stream::Stream;
-use crate::transfer::{HostMemory, ReadBy, Rejected, Transfer, copy_on_host};
+use crate::transfer::{HostMemory, ReadBy, Transfer, copy_on_host};
 
 impl HostMemory for HostValue {
     fn is_busy(&self) -> bool {

@@ -9,12 +9,13 @@ use core::task::{Poll, Waker, ready};
 use super::backlog::{SMALL_IF_COPIED_OUT, Taken};
 use super::{Feed, Front, Operation, Permit, State, queue_methods};
 use crate::base::error::{Error, Result, same_length};
+use crate::base::rejected::Rejected;
 use crate::base::report::Caller;
 use crate::base::shape::Shape;
 use crate::handles::stream::Stream;
 use crate::host::HostBuffer;
 use crate::transfer::value::{Array, DeviceValue, HostValue, Value};
-use crate::transfer::{Direction, ReadBy, Rejected, copy_on_host};
+use crate::transfer::{Direction, ReadBy, copy_on_host};
 
 /// A FIFO of values on their way to the device. An item's upload starts when it is pushed, and the
 /// consumer's stream waits for it while the host does not. Clones are the same queue.
