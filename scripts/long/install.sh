@@ -57,12 +57,12 @@ build_job() {
     g++ -g -pthread clone/cli/tests/profile/programs/job.cpp driver/libcuda.so.1 -ldl -o job
 }
 
-# Takes a folder, and what `cargo add` needs to find the crates.
+# Takes a folder, and the options with which `cargo add` finds each of the two crates.
 use_crate() (
     cargo new --vcs none --name newcomer "$1"
     cd "$1"
-    cargo add "${@:2}" tightfit --features cuda,mock
-    cargo add "${@:2}" tightfit-preload
+    cargo add "$2" tightfit --features cuda,mock
+    cargo add "$3" tightfit-preload
     cp "$scratch/clone/scripts/long/newcomer.rs" src/main.rs
     says '[1.0, 2.0, 3.0]' cargo run --release
 )
@@ -105,9 +105,9 @@ check_tag() {
 
 install_crate() {
     step the crate, from its package
-    use_crate packaged/newcomer
+    use_crate packaged/newcomer --path=../tightfit --path=../tightfit-preload
     step the crate, from git
-    use_crate newcomer --git "$url"
+    use_crate newcomer --git="$url" --git="$url"
 }
 
 install_command() {
