@@ -1,13 +1,16 @@
-//! Eight threads and streams near the limit, with page moves, trims, queues and a graph, and every
-//! byte checked.
+//! Eight threads and streams near the limit, with every byte checked: page moves, trims, queues,
+//! overflow, growth, shared pages, and a graph whose memory sleeps.
 
 use std::collections::VecDeque;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use tightfit::framework::Framework;
 use tightfit::{
-    Array, Buffer, ByteSize, Error, HostBuffer, HostPools, Runtime, Stream, Transfer, mib, mock,
+    Array, Buffer, ByteSize, Contents, Error, HostBuffer, HostPools, Report, Runtime, Stream,
+    Transfer, mib, mock,
 };
 
 use crate::rig::{Cuda, Rig};
@@ -22,9 +25,13 @@ struct Tally {
     out_of_memory: AtomicU64,
     trims_of_moved_pages: AtomicU64,
     graph_launches: AtomicU64,
+    resizes: AtomicU64,
+    shares: AtomicU64,
+    wakes: AtomicU64,
 }
 
-struct Soak {
+struct Soak<'a> {
+    rig: &'a dyn Rig,
     runtime: Runtime,
     largest: usize,
     /// Buffers with the byte that fills each. Any thread may take any.
@@ -47,7 +54,7 @@ fn item_len(byte: u8) -> usize {
     1 + 700 * usize::from(byte)
 }
 
-impl Soak {
+impl Soak<'_> {
     fn take(&self, rng: &mut fastrand::Rng) -> Option<(Buffer<u8>, u8)> {
         let mut shelf = self.shelf.lock().unwrap();
         let index = rng.choice(0..shelf.len())?;
@@ -71,17 +78,60 @@ impl Soak {
         self.check_downloads(worker, 2);
     }
 
+    /// A buffer that grows and shrinks, and keeps its first bytes throughout.
+    fn grow(&self, Worker { stream, rng, .. }: &mut Worker, byte: u8) -> tightfit::Result<()> {
+        let mut buffer = stream.growable(self.largest)?;
+        for _ in 0..4 {
+            let (old, new) = (buffer.len(), rng.usize(1..self.largest));
+            buffer.resize(new)?;
+            if let Some(mut added) = buffer.view_mut(old..) {
+                added.fill_bytes(stream, byte)?;
+            }
+            self.tally.resizes.fetch_add(1, Relaxed);
+        }
+        self.shelf.lock().unwrap().push((buffer, byte));
+        Ok(())
+    }
+
+    /// A buffer that is filled through a second mapping of its pages, as another process would.
+    fn share(&self, Worker { stream, rng, .. }: &mut Worker, byte: u8) -> tightfit::Result<()> {
+        let mut buffer = stream.uninit::<u8>(rng.usize(1..self.largest))?;
+        let (framework, addr) =
+            (Framework::new(self.runtime.clone()), buffer.address_for_write(stream)?);
+        let id = self.runtime.allocation(addr).unwrap().id;
+        let (size, offset) = framework.shared_layout(addr, id)?;
+        let mut pages = framework.import(size)?;
+        for index in 0.. {
+            let (file, size) = match framework.export_page(addr, id, index) {
+                Ok(Some(page)) => page,
+                Ok(None) => break,
+                Err(error) if error.to_string().contains("a host page") => return Ok(()),
+                Err(error) => return Err(error),
+            };
+            // SAFETY: the descriptor is new, and came with this size.
+            unsafe { pages.push(OwnedFd::from_raw_fd(file).as_raw_fd(), size) }?;
+        }
+        self.rig.fill(stream, pages.address() + offset, buffer.len() as u64, byte);
+        drop(pages);
+        self.tally.shares.fetch_add(1, Relaxed);
+        self.shelf.lock().unwrap().push((buffer, byte));
+        Ok(())
+    }
+
     fn step(&self, worker: &mut Worker) -> tightfit::Result<()> {
         let Worker { stream, rng, .. } = worker;
         let (infeed, outfeed, byte) = (self.runtime.infeed()?, self.runtime.outfeed()?, rng.u8(..));
         match rng.u32(..200) {
             0 => {
                 let mapped: u64 = self.runtime.regions().iter().map(|region| region.size).sum();
-                let has_moved = mapped > self.runtime.stats().limit.unwrap();
+                let stats = self.runtime.stats();
+                let has_moved = mapped > stats.reserved + stats.host;
                 self.tally.trims_of_moved_pages.fetch_add(has_moved.into(), Relaxed);
                 self.runtime.trim()?;
             }
-            1..90 => {
+            1..5 => self.grow(worker, byte)?,
+            5..7 => self.share(worker, byte)?,
+            7..90 => {
                 let most = self.largest >> rng.u32(..6);
                 let mut buffer = stream.uninit(rng.usize(1..most))?;
                 stream.fill_bytes(&mut buffer, byte)?;
@@ -132,7 +182,10 @@ fn soak(
     mut watch: impl FnMut(&Runtime),
 ) {
     let host = HostPools::builder().cache_cap(limit).cache_grows(false).power_of_two(true);
-    let runtime = rig.builder().limit(limit).host_settings(host).build().unwrap();
+    let builder = rig.builder().limit(limit).overflow(limit / 8).host_settings(host);
+    let only_overflow =
+        |report: &Report| assert!(matches!(report, Report::Overflow(_)), "{report}");
+    let runtime = builder.on_report(only_overflow).build().unwrap();
     let mut workers = (0..THREADS).map(|seed| Worker {
         stream: runtime.stream().unwrap(),
         rng: fastrand::Rng::with_seed(seed),
@@ -140,7 +193,9 @@ fn soak(
     });
     let (mut own, others) = (workers.next().unwrap(), workers.collect::<Vec<_>>());
     let (stream, len) = (own.stream.clone(), limit as usize / 64);
-    let [mut input, mut output] = [(); 2].map(|()| stream.zeros::<u8>(len).unwrap());
+    let tag = runtime.tag("graph").unwrap();
+    let [mut input, mut output] =
+        [(); 2].map(|()| stream.tagged(&tag).unwrap().zeros::<u8>(len).unwrap());
     stream.synchronize().unwrap();
     let graph = rig.capture(&stream, &mut || {
         let mut temporary = stream.uninit(len).unwrap();
@@ -150,7 +205,7 @@ fn soak(
             .unwrap();
     });
     let (shelf, tally) = Default::default();
-    let soak = &Soak { runtime, largest: limit as usize / 16, shelf, tally };
+    let soak = &Soak { rig, runtime, largest: limit as usize / 16, shelf, tally };
     std::thread::scope(|scope| {
         for mut worker in others {
             let (mut steps, goes_on) = (1.., &goes_on);
@@ -160,11 +215,20 @@ fn soak(
         soak.work(&mut own, || {
             steps += 1;
             if steps % 50 == 0 {
-                let byte = soak.tally.graph_launches.fetch_add(1, Relaxed) as u8;
-                stream.fill_bytes(&mut input, byte).unwrap();
-                graph();
-                assert!(is_all(&stream.download(&output).unwrap(), byte), "the graph went wrong");
                 watch(&soak.runtime);
+                // The others take its memory while it sleeps, so it may have to try again.
+                match tag.wake() {
+                    Err(Error::OutOfMemory(_)) => return goes_on(steps),
+                    woken => woken.unwrap(),
+                }
+                soak.tally.wakes.fetch_add(u64::from(steps > 50), Relaxed);
+                graph();
+                // The input is the one from before the sleep.
+                let byte = soak.tally.graph_launches.fetch_add(1, Relaxed) as u8;
+                assert!(is_all(&stream.download(&output).unwrap(), byte), "the graph went wrong");
+                stream.fill_bytes(&mut input, byte.wrapping_add(1)).unwrap();
+                // SAFETY: only the graph reaches the tag by address, and only this thread launches it.
+                unsafe { tag.sleep(Contents::Keep) }.unwrap();
             }
             goes_on(steps)
         });
@@ -176,8 +240,11 @@ fn soak(
         &tally.items_checked,
         &tally.out_of_memory,
         &tally.trims_of_moved_pages,
-        &tally.graph_launches,
+        &tally.resizes,
+        &tally.shares,
+        &tally.wakes,
     ];
+    assert!(runtime.stats().peak_host > 0);
     assert!(counts.iter().all(|count| count.load(Relaxed) > 0));
     assert!(runtime.audit().is_ok() && runtime.device_usage().unwrap().peak_bytes <= limit);
 }
@@ -198,23 +265,26 @@ fn for_three_minutes_on_cuda() {
         let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
         kib.trim().trim_end_matches(" kB").parse::<u64>().unwrap() << 10
     };
-    // For each minute, the most host memory and the most addresses.
-    let (gpu, start, mut peaks) = (Cuda::new(), Instant::now(), [[0; 2]; 3]);
+    // For each minute, the most host memory, addresses and open files.
+    let (gpu, start, mut peaks) = (Cuda::new(), Instant::now(), [[0; 3]; 3]);
     soak(
         &gpu,
         mib(512),
         |_| start.elapsed() < 3 * MINUTE,
         |runtime| {
             let usage = runtime.device_usage().unwrap();
-            let [host, addresses] = &mut peaks[(start.elapsed().as_secs() as usize / 60).min(2)];
+            let [host, addresses, files] =
+                &mut peaks[(start.elapsed().as_secs() as usize / 60).min(2)];
             *host = resident().max(*host);
             *addresses = usage.address_bytes.max(*addresses);
+            *files = (std::fs::read_dir("/proc/self/fd").unwrap().count() as u64).max(*files);
         },
     );
-    for (minute, peak) in (1..).zip(peaks) {
-        println!("minute {minute}: host {}, addresses {}", ByteSize(peak[0]), ByteSize(peak[1]));
+    for (minute, [host, addresses, files]) in (1..).zip(peaks) {
+        let [host, addresses] = [host, addresses].map(ByteSize);
+        println!("minute {minute}: host {host}, addresses {addresses}, {files} open files");
     }
     let ([first, second, last], is_flat) =
         (peaks, |early: u64, late: u64| late <= early + early / 4);
-    assert!((0..2).all(|kind| is_flat(first[kind].max(second[kind]), last[kind])));
+    assert!((0..3).all(|kind| is_flat(first[kind].max(second[kind]), last[kind])));
 }
