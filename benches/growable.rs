@@ -79,7 +79,7 @@ fn main() -> tightfit::Result<()> {
         race([&mut || ours().0, &mut || ours().1, &mut || bare(&pages, true), &mut || {
             bare(&pages, false)
         }]);
-    println!("| 16 GiB in steps of 2 MiB, on {} pages | ms | Times the driver's |", pages.len());
+    println!("{} pages\n\n| 16 GiB in steps of 2 MiB | ms | Times the driver's |", pages.len());
     println!("|---|---|---|");
     for (name, seconds) in [
         ("tightfit", all),

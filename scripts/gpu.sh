@@ -19,21 +19,31 @@
 # `growable` needs NVRTC. `run` needs nvcc, compute-sanitizer, PyTorch, JAX, CuPy, numba and pip's cuDNN.
 # `torch` drives the allocator through each version of PyTorch, and needs only pytest and its plugins.
 # $REPEATS (default 3) is the runs behind each median of `python`.
+#
+# A benchmark's tables replace those in benches/results. `scripts/figures.py write` puts them in the manual.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 kit=${KIT:-target/gpu-kit}
 
 # Builds with cargo, and copies each program that it made into a folder of the kit.
 collect() {
-    local folder=$kit/$1
+    local folder=$kit/$1 wanted=.
     shift
+    # Tests bring the programs that they run.
+    [ "$1" != test ] || wanted='"test":true},"features"'
     rm -rf "$folder" && mkdir -p "$folder"
-    cargo "$@" --message-format=json-render-diagnostics | grep -o '"executable":"[^"]*"' | cut -d'"' -f4 |
+    cargo "$@" --message-format=json-render-diagnostics | grep "$wanted" |
+        grep -o '"executable":"[^"]*"' | cut -d'"' -f4 |
         while read -r program; do strip "$program" -o "$folder/$(basename "$program")"; done
 }
 
 card() {
     nvidia-smi --query-gpu=name,driver_version --format=csv,noheader
+}
+
+# Keeps the tables that come in, under this name.
+record() {
+    python3 scripts/figures.py record "$1" --hardware "${2:-$(card | sed 's/, /, driver /')}"
 }
 
 build-allocator() {
@@ -132,7 +142,7 @@ alone() {
 allocator() {
     local libraries
     libraries=$(peers)
-    LD_LIBRARY_PATH=$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} alone --peers "$kit/peers"
+    LD_LIBRARY_PATH=$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} alone --peers "$kit/peers" | record allocator
 }
 
 # Runs one of python/benches with the kit's wheel.
@@ -140,8 +150,7 @@ with_wheel() (
     scratch=$(mktemp -d)
     trap 'rm -rf "$scratch"' EXIT
     python3 -m zipfile --extract "$kit"/python/*.whl "$scratch"
-    card
-    PYTHONPATH=$scratch${PYTHONPATH:+:$PYTHONPATH} python3 "python/benches/$1.py" "${options[@]}"
+    PYTHONPATH=$scratch${PYTHONPATH:+:$PYTHONPATH} python3 "python/benches/$1.py" "${options[@]}" | record "$1"
 )
 
 growing() {
@@ -162,29 +171,25 @@ capi() {
 }
 
 run() {
-    card
-    python3 benches/run/check.py --kit "$kit/run" "${options[@]}"
+    python3 benches/run/check.py --kit "$kit/run" "${options[@]}" | record run
 }
 
 scaling() {
-    "$kit"/benches/scaling-*
+    "$kit"/benches/scaling-* | record scaling "The mock, on $(lscpu | sed -n 's/^Model name: *//p')"
 }
 
 transfers() {
-    card
-    "$kit"/benches/transfers-*
-    echo && python3 benches/device_put.py
+    "$kit"/benches/transfers-* | record transfers
+    python3 benches/device_put.py | record transfers
 }
 
 guards() {
-    card
-    "$kit"/benches/guards-*
+    "$kit"/benches/guards-* | record guards
 }
 
 growable() {
-    card
-    "$kit"/benches/growable-*
-    echo && "$kit/examples/batching" cuda
+    "$kit"/benches/growable-* | record growable
+    "$kit/examples/batching" cuda | record batching
 }
 
 torch() {
@@ -193,7 +198,8 @@ torch() {
 }
 
 python() {
-    scripts/python.sh test bench
+    scripts/python.sh test
+    scripts/python.sh bench | record python
 }
 
 everything=(build test capi run verify sanitize soak allocator growing scaling transfers guards growable torch c10 overflow python)

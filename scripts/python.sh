@@ -66,7 +66,6 @@ test() (
 
 bench() (
     install "$wheels"
-    nvidia-smi --query-gpu=name,driver_version --format=csv,noheader
     python3 python/benches/feeding.py
     python3 python/benches/workloads.py results
     python3 python/benches/workloads.py costs --repeats "${REPEATS:-3}"

@@ -108,7 +108,7 @@ fn main() -> Result<(), Failure> {
     let stream = runtime.stream()?;
     let mut model = Model::new(&stream)?;
     println!(
-        "| Caches on {} | Sequences held | Live cache at a refusal | Tokens a second |",
+        "On {}\n\n| Caches | Sequences held | Live cache at a refusal | Tokens a second |",
         runtime.device_info().name
     );
     println!("|---|---|---|---|");

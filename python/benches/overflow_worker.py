@@ -102,7 +102,7 @@ def serve() -> Answer:
         with torch.inference_mode():
             return timed_ms(lambda: model(tokens).logits[:, -1].argmax(-1).tolist())
 
-    lengths = [2048 if at % 100 == 50 else random.randint(64, 512) for at in range(600)]
+    lengths = [2048 if at % 100 == 50 else random.randint(64, 512) for at in range(300)]
     return {"steps_ms": [answer(length) for length in lengths], **peaks()}
 
 
