@@ -2,30 +2,41 @@
 //! spoil the capture.
 
 use std::sync::RwLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use crate::driver::{self, Code, SUCCESS};
 use crate::hooks::Pass;
 use crate::{exit, read, streams, write};
 
 /// Never too low. It stays too high if a capture ends unseen, which costs only time and memory.
-static UNDER_WAY: RwLock<usize> = RwLock::new(0);
+static UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
+/// Held over each wait for the device. The count rises only between those.
+static WAITS: RwLock<()> = RwLock::new(());
 
+#[inline]
 pub fn is_any() -> bool {
-    *read(&UNDER_WAY) > 0
+    UNDER_WAY.load(Acquire) > 0
 }
 
 /// Runs `wait` if there is no capture, and lets none begin meanwhile.
 pub fn unless_any<T>(wait: impl FnOnce() -> T) -> Option<T> {
-    let count = read(&UNDER_WAY);
-    (*count == 0).then(wait)
+    let _waiting = read(&WAITS);
+    (!is_any()).then(wait)
+}
+
+fn count_out() {
+    let _ = UNDER_WAY.fetch_update(AcqRel, Acquire, |count| count.checked_sub(1));
 }
 
 pub fn begin(pass: impl Pass) -> Code {
     exit::watch();
-    *write(&UNDER_WAY) += 1;
+    let no_waits = write(&WAITS);
+    UNDER_WAY.fetch_add(1, AcqRel);
+    drop(no_waits);
     let code = pass();
     if code != SUCCESS {
-        *write(&UNDER_WAY) -= 1;
+        count_out();
     }
     code
 }
@@ -35,9 +46,7 @@ pub fn end(pass: impl Pass, stream: usize) -> Code {
     let is_capturing = || driver::capture_status(stream).is_ok_and(|status| status != 0);
     let (was_capturing, code) = (is_capturing(), pass());
     if was_capturing && !is_capturing() {
-        let mut count = write(&UNDER_WAY);
-        *count = count.saturating_sub(1);
-        drop(count);
+        count_out();
         streams::after_capture();
     }
     code

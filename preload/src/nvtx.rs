@@ -73,6 +73,11 @@ pub fn follow(runtime: &Runtime) {
 }
 
 #[inline]
+pub fn is_on() -> bool {
+    TOOL.get().is_some()
+}
+
+#[inline]
 pub fn allocated(address: u64, bytes: u64) {
     if let Some(tool) = TOOL.get() {
         heap_at(address).into_iter().for_each(|heap| tool.add_block(heap, address, bytes));

@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex};
 use crate::driver::{self, Code, INVALID_VALUE, Location, Pointer, Properties, SUCCESS};
 use crate::hooks::Pass;
 use crate::pool::{self, Pool};
-use crate::{gpu, locked, outside, streams};
+use crate::streams::Leased;
+use crate::{captures, gpu, locked, outside, streams};
 
 /// `CUmemPool_attribute`
 const RESERVED: u32 = 5;
@@ -40,11 +41,14 @@ pub fn allocate(
     }
     let is_ours =
         |pool: &Pool| from.map_or(pool.is_current.load(Relaxed), |from| from == pool.default_pool);
-    let leased = streams::find(stream);
-    let ours = leased.as_ref().filter(|leased| is_ours(&leased.pool));
-    let served = ours.and_then(|own| own.pool.allocate(address, bytes, Some((&own.lease, stream))));
+    let serve = |own: &Leased| {
+        is_ours(&own.pool).then(|| own.pool.allocate(address, bytes, Some((&own.lease, stream))))?
+    };
+    // SAFETY: the driver asks the same of the program.
+    let known = unsafe { streams::with_known(stream, serve) };
+    let served = known.unwrap_or_else(|| serve(&*streams::find(stream)?));
     served.unwrap_or_else(|| {
-        let of_stream = || match &leased {
+        let of_stream = || match streams::find(stream) {
             Some(leased) => Some(leased.pool.device),
             None => driver::context_of(stream).and_then(driver::device_of).ok(),
         };
@@ -55,28 +59,23 @@ pub fn allocate(
 
 #[inline]
 pub fn free(pass: impl Pass, address: u64, stream: usize) -> Code {
-    let capture = driver::capture_status(stream);
-    let known = (capture == Ok(0)).then(|| streams::known(stream)).flatten();
-    // SAFETY: the driver asks the same of the program.
-    if known.is_some_and(|own| unsafe { own.pool.free_on(&own.lease, address) }) {
+    // SAFETY: the driver asks both of the program: a stream that lives, and is behind the block's uses.
+    let free =
+        || unsafe { streams::with_known(stream, |own| own.pool.free_on(&own.lease, address)) };
+    if !captures::is_any() && free() == Some(true) {
         return SUCCESS;
     }
-    free_elsewhere(pass, address, stream, capture).unwrap_or_else(|code| code)
+    free_elsewhere(pass, address, stream).unwrap_or_else(|code| code)
 }
 
-/// For a block that is not ours, or a stream that is new to its pool.
+/// For a block that is not ours, a stream that is new to its pool, or a time of captures.
 #[cold]
-fn free_elsewhere(
-    pass: impl Pass,
-    address: u64,
-    stream: usize,
-    capture: Result<u32, Code>,
-) -> Result<Code, Code> {
+fn free_elsewhere(pass: impl Pass, address: u64, stream: usize) -> Result<Code, Code> {
     let Some((pool, block)) = pool::block_to_free(address).transpose()? else {
         return Ok(outside::free(pass, address));
     };
     // A graph can free only what a graph has allocated.
-    if capture? != 0 {
+    if driver::capture_status(stream)? != 0 {
         return Err(INVALID_VALUE);
     }
     match streams::find(stream).filter(|own| Arc::ptr_eq(&own.pool, &pool)) {

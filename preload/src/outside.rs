@@ -78,7 +78,7 @@ impl Drop for Charge {
     fn drop(&mut self) {
         if let Some(mut gpu) = gpu::get(self.device) {
             gpu.with_quota(|quota, pool| match self.is_on_host {
-                true => quota.refund_host(self.bytes),
+                true => quota.refund_host(pool, self.bytes),
                 false => quota.refund(pool, self.bytes),
             });
         }
@@ -126,7 +126,8 @@ impl Request {
     }
 }
 
-/// The block leaves the ledger first, since the driver may give its address out again at once.
+/// The block leaves the ledger first, since the driver may give its address out again at once. It
+/// comes back if the driver refuses.
 pub fn free(pass: impl Pass, address: u64) -> Code {
     let mut ledger = locked(&LEDGER);
     let (survivor, block) = (ledger.survivors.remove(&address), ledger.blocks.remove(&address));
@@ -136,7 +137,12 @@ pub fn free(pass: impl Pass, address: u64) -> Code {
         return SUCCESS;
     }
     block.iter().for_each(|(charge, _)| profile::freed(charge.device, address, Source::Driver));
-    pass()
+    let code = pass();
+    if let Some((charge, context)) = block.filter(|_| code != SUCCESS) {
+        profile::allocated(charge.device, address, charge.bytes, 0, Source::Driver);
+        let _stale = locked(&LEDGER).blocks.insert(address, (charge, context));
+    }
+    code
 }
 
 pub fn keep_survivors(device: i32, blocks: &[Block]) {
@@ -208,15 +214,34 @@ pub fn create_page(
     };
     profile::allocated(device, page.handle, bytes, 0, Source::Mapped);
     sample(device);
-    locked(&LEDGER).handles.entry(page.handle).or_default().push(Arc::new(page));
+    keep_handle(page.handle, Arc::new(page));
     SUCCESS
 }
 
-/// Lets go of references, around the call that does the same in the driver.
-fn let_go(pass: impl Pass, references: impl IntoIterator<Item = Arc<Page>>) -> Code {
-    let ended: Vec<Page> = references.into_iter().filter_map(Arc::into_inner).collect();
-    ended.iter().for_each(|page| profile::freed(page.charge.device, page.handle, Source::Mapped));
-    pass()
+/// Lets go of references, around the call that does the same in the driver. If that fails, each is
+/// restored under its key.
+fn let_go(
+    pass: impl Pass,
+    references: impl IntoIterator<Item = (u64, Arc<Page>)>,
+    restore: impl Fn(u64, Arc<Page>),
+) -> Code {
+    let give_up = |(key, page)| (key, Arc::downgrade(&page), Arc::into_inner(page));
+    let given: Vec<(u64, _, Option<Page>)> = references.into_iter().map(give_up).collect();
+    for page in given.iter().filter_map(|(.., ended)| ended.as_ref()) {
+        profile::freed(page.charge.device, page.handle, Source::Mapped);
+    }
+    let code = pass();
+    for (key, shared, ended) in given.into_iter().filter(|_| code != SUCCESS) {
+        let ended = ended.inspect(|Page { handle, charge }| {
+            profile::allocated(charge.device, *handle, charge.bytes, 0, Source::Mapped);
+        });
+        ended.map(Arc::new).or(shared.upgrade()).into_iter().for_each(|page| restore(key, page));
+    }
+    code
+}
+
+fn keep_handle(handle: u64, page: Arc<Page>) {
+    locked(&LEDGER).handles.entry(handle).or_default().push(page);
 }
 
 pub fn release_page(pass: impl Pass, handle: u64) -> Code {
@@ -226,7 +251,7 @@ pub fn release_page(pass: impl Pass, handle: u64) -> Code {
         ledger.handles.remove(&handle);
     }
     drop(ledger);
-    let_go(pass, page)
+    let_go(pass, page.map(|page| (handle, page)), keep_handle)
 }
 
 /// Libraries tell mapped memory from allocated by this call, and would take one page of the pool for
@@ -256,7 +281,10 @@ pub fn unmap(pass: impl Pass, address: u64, bytes: u64) -> Code {
     let mut ledger = locked(&LEDGER);
     let within = ledger.mappings.range(address..address.saturating_add(bytes));
     let starts: Vec<u64> = within.map(|(start, _)| *start).collect();
-    let pages: Vec<_> = starts.iter().filter_map(|start| ledger.mappings.remove(start)).collect();
+    let pages: Vec<_> =
+        starts.iter().filter_map(|start| ledger.mappings.remove_entry(start)).collect();
     drop(ledger);
-    let_go(pass, pages)
+    let_go(pass, pages, |start, page| {
+        let _stale = locked(&LEDGER).mappings.insert(start, page);
+    })
 }

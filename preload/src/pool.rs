@@ -185,8 +185,10 @@ impl Pool {
     /// The stream is behind the block's allocation and all its uses.
     #[inline]
     pub unsafe fn free_on(&self, stream: &Stream, address: u64) -> bool {
+        let announce =
+            (nvtx::is_on() || profile::is_on()).then_some(|| self.announce_free(address));
         // SAFETY: the caller's contract.
-        unsafe { self.heap.free_on(stream, address, || self.announce_free(address)) }.is_ok()
+        unsafe { self.heap.free_on(stream, address, announce) }.is_ok()
     }
 
     /// # Safety

@@ -1,8 +1,9 @@
 //! The program's streams, each leased to its pool from its first allocation until it is destroyed.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, RwLock};
 
 use tightfit::{Error, Lease};
@@ -28,6 +29,8 @@ enum Name {
 }
 
 static LEASED: RwLock<BTreeMap<Name, Arc<Leased>>> = RwLock::new(BTreeMap::new());
+/// How often any have left that map. It rises under the map's lock.
+static REMOVALS: AtomicU64 = AtomicU64::new(0);
 /// Those that the program destroyed while they were capturing, when the pool could not let go of them.
 static UNDESTROYED: Mutex<Vec<(usize, Arc<Pool>)>> = Mutex::new(Vec::new());
 
@@ -43,17 +46,35 @@ fn name_of(stream: usize) -> Option<Name> {
     })
 }
 
-/// `None` unless the stream is leased already.
+/// Gives `None` unless the stream is leased already. A thread remembers its last stream, which spares
+/// it the lock and the count of references: those would be a third of a warm call.
+///
+/// # Safety
+///
+/// Neither the stream nor its context is destroyed during the call, which the driver asks too.
 #[inline]
-pub fn known(stream: usize) -> Option<Arc<Leased>> {
-    let name = name_of(stream)?;
-    read(&LEASED).get(&name).cloned()
+pub unsafe fn with_known<T>(stream: usize, action: impl FnOnce(&Leased) -> T) -> Option<T> {
+    thread_local!(static LAST: Cell<Option<(Name, u64, *const Leased)>> = const { Cell::new(None) });
+    let (name, removals) = (name_of(stream)?, REMOVALS.load(Acquire));
+    let counted;
+    let leased = match LAST.get() {
+        // SAFETY: the map has had it ever since, and keeps it until its stream or its context ends.
+        Some((last, then, leased)) if (last, then) == (name, removals) => unsafe { &*leased },
+        _ => {
+            counted = read(&LEASED).get(&name).cloned()?;
+            // Another thread may let go of a per-thread stream at any time.
+            let stays = !matches!(name, Name::PerThread { .. });
+            LAST.set(stays.then_some((name, removals, Arc::as_ptr(&counted))));
+            &*counted
+        }
+    };
+    Some(action(leased))
 }
 
 /// `None` unless it is a stream of a context that has a pool, or can have one.
-#[inline]
 pub fn find(stream: usize) -> Option<Arc<Leased>> {
-    known(stream).or_else(|| lease(stream))
+    let known = read(&LEASED).get(&name_of(stream)?).cloned();
+    known.or_else(|| lease(stream))
 }
 
 #[cold]
@@ -71,14 +92,20 @@ fn lease(stream: usize) -> Option<Arc<Leased>> {
 }
 
 fn let_go(is_chosen: impl Fn(&Name, &Leased) -> bool) {
+    // The end of a lease calls the driver, so it comes after the lock.
+    drop::<BTreeMap<_, _>>(remove(|leased| {
+        let all = std::mem::take(leased).into_iter();
+        let chosen;
+        (chosen, *leased) = all.partition(|(name, stream)| is_chosen(name, stream));
+        chosen
+    }));
+}
+
+/// The one way out of the map.
+fn remove<T>(take: impl FnOnce(&mut BTreeMap<Name, Arc<Leased>>) -> T) -> T {
     let mut leased = write(&LEASED);
-    let (chosen, rest) = std::mem::take(&mut *leased)
-        .into_iter()
-        .partition(|(name, stream)| is_chosen(name, stream));
-    *leased = rest;
-    // The end of a lease calls the driver.
-    drop(leased);
-    drop::<BTreeMap<_, _>>(chosen);
+    REMOVALS.fetch_add(1, AcqRel);
+    take(&mut leased)
 }
 
 /// Comes before the end of the pool's context.
@@ -92,7 +119,7 @@ pub fn destroy(pass: impl Pass, stream: usize) -> Code {
     if !read(&LEASED).contains_key(&name) {
         return pass();
     }
-    let leased = write(&LEASED).remove(&name);
+    let leased = remove(|leased| leased.remove(&name));
     if let Some(Leased { lease, pool }) = leased.and_then(Arc::into_inner)
         && lease.end() == Err(Error::Capturing)
     {

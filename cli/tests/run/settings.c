@@ -96,6 +96,25 @@ CASE(a_page_counts_until_its_last_handle_and_mapping_are_gone) {
     map_page(56 * MIB, &page);
 }
 
+CASE(what_the_driver_does_not_free_still_counts) {
+    uint64_t page;
+    start(0);
+    Handle stream = new_stream(), graph;
+    Address range = map_page(100 * MIB, &page);
+    OK(cuMemRelease(page));
+    CHECK(cuMemUnmap(range, 1000) != 0);
+    OK(cuStreamBeginCapture_v2(stream, RELAXED));
+    Address block = plain(100 * MIB);
+    OK(cuStreamEndCapture(stream, &graph));
+    OK(cuStreamBeginCapture_v2(stream, GLOBAL));
+    CHECK(cuMemFree_v2(block) != 0);
+    cuStreamEndCapture(stream, &graph);
+    EQUAL(left(), 56 * MIB);
+    OK(cuMemFree_v2(block));
+    OK(cuMemUnmap(range, 100 * MIB));
+    EQUAL(left(), 256 * MIB);
+}
+
 /* Without a limit. The pool's figure for the default pool is its free memory. */
 CASE(free_memory_makes_way_for_the_programs_own_pages) {
     uint64_t page, reserved;
@@ -127,6 +146,19 @@ CASE(the_programs_own_pages_overflow) {
     map_page(256 * MIB, &page);
     check_usable(map_page(128 * MIB, &page), 128 * MIB, NULL);
     EQUAL(cuMemCreate(&page, 2 * MIB, &ON_GPU, 0), OUT_OF_MEMORY);
+}
+
+CASE(its_pages_and_the_pool_share_the_cap) {
+    uint64_t page;
+    Address refused;
+    start(0);
+    plain(256 * MIB);
+    Address range = map_page(100 * MIB, &page);
+    EQUAL(cuMemAlloc_v2(&refused, 30 * MIB), OUT_OF_MEMORY);
+    OK(cuMemUnmap(range, 100 * MIB));
+    OK(cuMemRelease(page));
+    plain(100 * MIB);
+    EQUAL(cuMemCreate(&page, 30 * MIB, &ON_GPU, 0), OUT_OF_MEMORY);
 }
 
 CASE(an_overrun_is_reported_by_the_time_of_its_free) {

@@ -68,14 +68,20 @@ impl DriverHeap {
         &self,
         stream: &Stream,
         addr: u64,
-        announce: impl FnOnce(),
+        announce: Option<impl FnOnce()>,
     ) -> Result<()> {
         let shared = &self.runtime.shared;
         stream.check_runtime(shared)?;
+        if announce.is_none()
+            && shared.is_plain
+            && shared.pool.free_own(stream.lane, &stream.timeline, addr, ORDERED)
+        {
+            return Ok(());
+        }
         let Some(owner) = shared.pool.hand_over(addr, stream.lane, &stream.timeline) else {
             return Err(Error::UnknownAddress(addr));
         };
-        announce();
+        announce.into_iter().for_each(|announce| announce());
         shared.free(addr, owner)
     }
 

@@ -47,8 +47,9 @@ impl Quota {
         (left + idle).min(self.total().saturating_sub(self.outside + reserved - idle))
     }
 
-    /// Leaves the pool what the rest has left of the limit.
+    /// Leaves the pool what the rest has left of the limit, and of the cap on overflow.
     pub fn apply(&self, pool: Option<&Runtime>) {
+        self.apply_to_host(pool);
         if let Some((pool, limit)) = pool.zip(self.limit) {
             // If a trim fails, the pool stays too large, which `charge` sees.
             let _ = pool.apply_limit(limit.saturating_sub(self.outside));
@@ -86,10 +87,16 @@ impl Quota {
         let taken = self.outside_on_host + pool.map_or(0, |pool| pool.stats().host);
         let fits = bytes <= self.overflow.saturating_sub(taken);
         self.outside_on_host += if fits { bytes } else { 0 };
+        self.apply_to_host(pool);
         fits
     }
 
-    pub fn refund_host(&mut self, bytes: u64) {
+    pub fn refund_host(&mut self, pool: Option<&Runtime>, bytes: u64) {
         self.outside_on_host -= bytes;
+        self.apply_to_host(pool);
+    }
+
+    fn apply_to_host(&self, pool: Option<&Runtime>) {
+        pool.into_iter().for_each(|pool| pool.shared.pool.set_host_beside(self.outside_on_host));
     }
 }

@@ -14,6 +14,7 @@ use crate::base::addr::raise;
 use crate::base::report::{Allocation, Site};
 use crate::base::sync::Counter;
 use crate::heap::{ChunkId, ensure};
+use crate::order::lanes::LaneId;
 use crate::order::timeline::{Fence, Timeline};
 
 /// A shard takes this many ids at a time.
@@ -180,10 +181,18 @@ impl Blocks {
         Some((id, size))
     }
 
-    /// The same if the block is plain, and so rounded up only to a quantum.
+    /// The same if the block is plain, and so rounded up only to a quantum. With a lane, it must be in that.
     #[inline(always)]
-    pub fn dismiss_plain(&mut self, arena: &mut Arena, addr: u64, owner: Owner) -> Option<ChunkId> {
-        let id = arena.unregister(addr, |header| header.plain_owner == Some(owner))?;
+    pub fn dismiss_plain(
+        &mut self,
+        arena: &mut Arena,
+        addr: u64,
+        owner: Owner,
+        lane: Option<LaneId>,
+    ) -> Option<ChunkId> {
+        let id = arena.unregister(addr, |header| {
+            header.plain_owner == Some(owner) && lane.is_none_or(|lane| lane == header.lane)
+        })?;
         self.count_out(arena, id, self.rounding.to_unit(arena.heap()[id].word()), owner);
         Some(id)
     }

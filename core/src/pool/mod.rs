@@ -97,6 +97,8 @@ struct Budget {
     is_visited: bool,
     /// What could be reserved when memory last overflowed.
     known_room: Option<u64>,
+    /// Host pages that are not the pool's, but share its cap on overflow.
+    host_beside: u64,
     /// Once set, nothing is handed out or given back.
     lost: Option<DeviceError>,
     loss_listeners: Vec<Weak<dyn LossListener>>,

@@ -17,9 +17,14 @@ const MARGIN_GRANULES: u64 = 128;
 const MARGIN_SHARE: u64 = 256;
 
 impl Pool {
-    /// The host pages behind blocks, free or not. They count against the cap.
+    /// What counts against the cap: the host pages behind blocks, free or not, and those beside the pool.
     pub(super) fn overflowed(&self) -> u64 {
-        self.sum(|shard| shard.arena.table.pages().on_host().now)
+        let beside = self.budget.with(|budget| budget.host_beside);
+        beside + self.sum(|shard| shard.arena.table.pages().on_host().now)
+    }
+
+    pub fn set_host_beside(&self, bytes: u64) {
+        self.budget.with(|budget| budget.host_beside = bytes);
     }
 
     /// The most that the pool reserves now. With overflow, that leaves the margin.

@@ -195,8 +195,13 @@ fn take_warm(
 
 #[inline(never)]
 fn free_warm(shard: &Lock<Shard>, addr: u64, owner: Owner) -> Then {
+    free_plain(shard, addr, owner, None)
+}
+
+#[inline(always)]
+fn free_plain(shard: &Lock<Shard>, addr: u64, owner: Owner, lane: Option<LaneId>) -> Then {
     shard.with(|shard| {
-        let Some(id) = shard.blocks.dismiss_plain(&mut shard.arena, addr, owner) else {
+        let Some(id) = shard.blocks.dismiss_plain(&mut shard.arena, addr, owner, lane) else {
             return Then::NotFound;
         };
         shard.arena.lists.give_warm(id);
@@ -253,6 +258,17 @@ impl Pool {
             Then::Nothing => Ok(()),
             then => self.free_slowly(shard, addr, owner, then),
         }
+    }
+
+    /// Frees a plain block if it is that stream's own, and returns whether it was.
+    pub fn free_own(&self, lane: LaneId, timeline: &Timeline, addr: u64, owner: Owner) -> bool {
+        let (shard, lane) = self.shards.route(timeline, lane);
+        match free_plain(shard, addr, owner, Some(lane)) {
+            Then::NotFound => return false,
+            Then::Nothing => {}
+            then => self.finish_free(shard, then),
+        }
+        true
     }
 
     #[cold]

@@ -1,6 +1,6 @@
 // PyTorch's ids of private pools, their counts of users, and which streams allocate from them now.
 //
-// tightfit is never called under the lock, since an allocation may take the GIL to name its line.
+// Nothing is allocated or freed under the lock, since that may take the GIL to name its line.
 
 #pragma once
 

@@ -135,6 +135,7 @@ extern "C" fn cuMemUnmap(address: u64, size: u64) -> Code {
         driver.mappings(address, size).into_iter().try_for_each(|start| {
             let block = driver.blocks[&start];
             let Kind::Mapping { page, .. } = block.kind else { return Err(INVALID_VALUE) };
+            (start + block.size <= address + size).then_some(()).ok_or(INVALID_VALUE)?;
             // SAFETY: the mock checks it.
             mock(unsafe { driver.gpu(block.device)?.unmap(start, block.size) })?;
             driver.blocks.remove(&start);
