@@ -1,5 +1,6 @@
 //! Work in flight, and what comes back when it is done.
 
+#[cfg(feature = "std")]
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 use core::pin::Pin;
