@@ -23,119 +23,119 @@ class Fault:
     file: str
     right: str
     wrong: str
-    # `loom`, or a part of the names of the suite's tests.
+    # `loom`, `run` for the tests of `tightfit run`, or a part of the names of the suite's tests.
     tests: str
 
 
 FAULTS = [
     Fault(
         "a shrink forgets who uses the pages",
-        "arena/growable.rs",
+        "core/src/arena/growable.rs",
         ".filter(|block| block.users.are_done())",
         "",
         "random_programs",
     ),
     Fault(
         "the whole does not wait for its halves",
-        "handles/buffer/uses.rs",
+        "core/src/handles/buffer/uses.rs",
         "joined.earlier.iter().chain(&fences)",
         "joined.earlier.iter().chain(&fences[..0])",
         "views::",
     ),
     Fault(
         "a sleep does not wait for work that is being queued",
-        "order/gate.rs",
+        "core/src/order/gate.rs",
         "state.is_asleep = true);\n        self.await_passes();",
         "state.is_asleep = true);",
         "loom",
     ),
     Fault(
         "a sleeping tag grows",
-        "pool/place.rs",
+        "core/src/pool/place.rs",
         "shard.blocks.tag)).check_awake()?;",
         "shard.blocks.tag));",
         "loom",
     ),
     Fault(
         "pages change sides under work that is being queued",
-        "order/gate.rs",
+        "core/src/order/gate.rs",
         "self.await_passes();\n        section()",
         "section()",
         "loom",
     ),
     Fault(
         "a page sleeps before its copy is done",
-        "pool/sleep.rs",
+        "core/src/pool/sleep.rs",
         "|event| turn.await_copies(&**event)",
         "|_| Ok::<_, Error>(())",
         "sleep::",
     ),
     Fault(
         "a stream does not wait for a fence",
-        "order/timeline.rs",
+        "core/src/order/timeline.rs",
         "waiter.stream.wait(&*event)?;",
         "drop(event);",
         "random_programs",
     ),
     Fault(
         "a free forgets the other streams",
-        "order/timeline.rs",
+        "core/src/order/timeline.rs",
         "self.fences.is_empty() && self.graphs.is_empty()",
         "self.graphs.is_empty()",
         "random_programs",
     ),
     Fault(
         "host memory is reused under a copy",
-        "transfer/mod.rs",
+        "core/src/transfer/mod.rs",
         "host.busy_until(self.timeline.fence());",
         "",
         "random_transfers",
     ),
     Fault(
         "a view is unmapped early",
-        "vm/views.rs",
+        "core/src/vm/views.rs",
         "f.iter().all(Fence::is_done)",
         "!f.is_empty()",
         "policy",
     ),
     Fault(
         "the footer is not checked",
-        "debug/inspect/retire.rs",
+        "core/src/debug/inspect/retire.rs",
         "after.compare(facts, [footer])",
         "after.compare(facts, [&footer[..0]])",
         "random_masks",
     ),
     Fault(
         "a sweep ignores stamps",
-        "arena/lists.rs",
+        "core/src/arena/lists.rs",
         ".filter(|&(id, _)| self.heap[id].stamp <= done)",
         "",
         "random_programs",
     ),
     Fault(
         "a lane is closed while a route names it",
-        "pool/shards.rs",
+        "core/src/pool/shards.rs",
         ".and_then(set).is_none()",
         ".and_then(set).is_some()",
         "shards::",
     ),
     Fault(
         "other shards are not emptied before a failure",
-        "pool/ladder.rs",
+        "core/src/pool/ladder.rs",
         "for shard in pool.shards.except(own) {",
         "for shard in pool.shards.except(own).take(0) {",
         "shards::",
     ),
     Fault(
         "headroom is not taken back",
-        "pool/ladder.rs",
+        "core/src/pool/ladder.rs",
         "self.revoke_headroom()",
         "false && self.revoke_headroom()",
         "headroom::",
     ),
     Fault(
         "an event is recorded before its ticket is closed",
-        "order/timeline.rs",
+        "core/src/order/timeline.rs",
         "let closed = self.open.advance();\n"
         "        let event = external::record_uncaptured(&*self.stream)?;",
         "let event = external::record_uncaptured(&*self.stream)?;\n"
@@ -144,52 +144,94 @@ FAULTS = [
     ),
     Fault(
         "a route is cleared while a thread follows it",
-        "pool/streams.rs",
+        "core/src/pool/streams.rs",
         " && Arc::strong_count(t) == 2",
         "",
         "loom",
     ),
     Fault(
         "a read is closed while its kernel may still be queued",
-        "order/timeline.rs",
+        "core/src/order/timeline.rs",
         "&& self.stream.is_unique()",
         "",
         "transfers::",
     ),
     Fault(
         "a framework's stream lends what it has freed",
-        "order/lanes.rs",
+        "core/src/order/lanes.rs",
         " && !self[id].needs_barrier()",
         "",
         "framework::",
     ),
     Fault(
         "a framework's view is unmapped without a barrier",
-        "pool/release.rs",
+        "core/src/pool/release.rs",
         ".chain(self.barrier.fence())",
         "",
         "framework::",
     ),
     Fault(
         "a barrier covers frees that came after it began",
-        "pool/barrier.rs",
+        "core/src/pool/barrier.rs",
         "ticket: timeline.close_ticket()",
         "ticket: timeline.ticket()",
         "loom",
     ),
     Fault(
         "a push wakes nobody",
-        "transfer/xfeed/mod.rs",
+        "core/src/transfer/xfeed/mod.rs",
         "consumers.wake();",
         "drop(consumers);",
         "loom",
     ),
     Fault(
         "a free wakes nobody",
-        "pool/shard.rs",
+        "core/src/pool/shard.rs",
         "Then::Wake => {}",
         "Then::Wake => return,",
         "loom",
+    ),
+    Fault(
+        "a plain free does not wait for the device",
+        "preload/src/plain.rs",
+        "if block.is_ordered { Some(Ok(())) } else { pool.wait() }",
+        "Some(Ok(()))",
+        "run",
+    ),
+    Fault(
+        "a wait for the device ignores captures",
+        "preload/src/captures.rs",
+        "(!is_any()).then(wait)",
+        "Some(wait())",
+        "run",
+    ),
+    Fault(
+        "a thread remembers a destroyed stream",
+        "preload/src/streams.rs",
+        "REMOVALS.fetch_add(1, AcqRel);",
+        "",
+        "run",
+    ),
+    Fault(
+        "a free on another stream stays with the first",
+        "core/src/pool/blocks.rs",
+        "lane == header.lane",
+        "lane == header.lane || true",
+        "run",
+    ),
+    Fault(
+        "memory beside the pool leaves it the whole limit",
+        "core/src/framework/quota.rs",
+        "limit.saturating_sub(self.outside)",
+        "limit",
+        "run",
+    ),
+    Fault(
+        "pages beside the pool leave it the whole overflow",
+        "core/src/pool/overflow.rs",
+        "budget.host_beside = bytes",
+        "budget.host_beside = bytes * 0",
+        "run",
     ),
 ]
 
@@ -199,8 +241,9 @@ def failures(tests: str) -> list[str]:
     is_loom = tests == "loom"
     settings = {"RUSTFLAGS": "--cfg loom" if is_loom else "", "RUST_BACKTRACE": "0"}
     settings["CARGO_TARGET_DIR"] = str(BUILDS / ("loom" if is_loom else "suite"))
-    target = ["loom"] if is_loom else ["suite", tests]
-    command = ["cargo", "test", "-p", "tightfit-conformance", "--test", *target]
+    package = "tightfit-cli" if tests == "run" else "tightfit-conformance"
+    target = [tests] if tests in ("loom", "run") else ["suite", tests]
+    command = ["cargo", "test", "-p", package, "--test", *target]
     subprocess.run(
         [*command, "--quiet", "--no-run"], cwd=COPY, env=os.environ | settings, check=True
     )
@@ -217,7 +260,7 @@ def main() -> None:
         sys.exit(f"there is no fault {unknown[0]!r}: choose from {list(known)}")
     faults = [known[name] for name in sys.argv[1:] or known]
     for fault in faults:
-        if (ROOT / "core/src" / fault.file).read_text().count(fault.right) != 1:
+        if (ROOT / fault.file).read_text().count(fault.right) != 1:
             sys.exit(f"{fault.file} no longer has one place for: {fault.name}")
     shutil.rmtree(COPY, ignore_errors=True)
     # With new times on the files, or cargo would keep the last fault of the run before.
@@ -227,7 +270,7 @@ def main() -> None:
         sys.exit(f"these fail with no fault: {', '.join(broken)}")
     missed = []
     for fault in faults:
-        path = COPY / "core/src" / fault.file
+        path = COPY / fault.file
         source = path.read_text()
         path.write_text(source.replace(fault.right, fault.wrong))
         caught = failures(fault.tests)
