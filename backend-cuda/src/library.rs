@@ -45,7 +45,7 @@ impl Library {
 
     fn load() -> DeviceResult<Self> {
         #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
-        crate::stub::bypass();
+        crate::stub::bypass(linked().is_some() && already_loaded("libcuda.so").is_none());
         // SAFETY: the driver's initializers have no preconditions.
         let open = |name: &&str| unsafe { libloading::Library::new(*name) }.ok();
         let loaded = linked().or_else(|| NAMES.iter().find_map(open));
@@ -74,11 +74,16 @@ impl Library {
 /// The driver that the process has already. If cudarc is linked to it, a search by name might find
 /// a toolkit's stub instead.
 fn linked() -> Option<libloading::Library> {
+    already_loaded("libcuda.so.1")
+}
+
+#[cfg_attr(not(unix), allow(unused_variables))]
+fn already_loaded(name: &str) -> Option<libloading::Library> {
     #[cfg(unix)]
     {
         let only_if_loaded = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
         // SAFETY: nothing is loaded, so no initializer runs.
-        unsafe { libloading::os::unix::Library::open(Some("libcuda.so.1"), only_if_loaded) }
+        unsafe { libloading::os::unix::Library::open(Some(name), only_if_loaded) }
             .ok()
             .map(Into::into)
     }

@@ -1,4 +1,4 @@
-//! Keeps cudarc from loading a toolkit's stub where there is a driver.
+//! Keeps cudarc from loading a toolkit's stub where there is a driver, or a second driver.
 //!
 //! cudarc asks the loader for `libcuda.so`, which is also the stub's name, and cannot be told otherwise.
 //! But the loader prefers a library of that name that it has already, and looks for symbols in its
@@ -13,17 +13,22 @@ use std::os::fd::FromRawFd;
 use cudarc::driver::sys::CUresult;
 use libloading::Library;
 
-/// Does nothing unless `libcuda.so` is a stub. Without a driver it fails, and the stub is found again.
-pub(crate) fn bypass() -> Option<()> {
+fn is_stub() -> Option<bool> {
     // SAFETY: the initializers of the driver and of its stub have no preconditions.
     let found = ManuallyDrop::new(unsafe { Library::new("libcuda.so") }.ok()?);
     type GetVersion = unsafe extern "C" fn(*mut c_int) -> u32;
     // SAFETY: this is the function's type in `cuda.h`, and it may be called before `cuInit`.
     let status = unsafe { found.get::<GetVersion>("cuDriverGetVersion").ok()?(&mut 0) };
+    let is_stub = status == CUresult::CUDA_ERROR_STUB_LIBRARY as u32;
     // While it is loaded, the stub goes by the driver's name too.
-    (status == CUresult::CUDA_ERROR_STUB_LIBRARY as u32)
-        .then(|| drop(ManuallyDrop::into_inner(found)))?;
+    is_stub.then(|| drop(ManuallyDrop::into_inner(found)));
+    Some(is_stub)
+}
 
+/// Does nothing unless `libcuda.so` is a stub, or another file than the driver that the process has.
+/// Without a driver it fails, and the stub is found again.
+pub(crate) fn bypass(is_another: bool) -> Option<()> {
+    (is_another || is_stub()?).then_some(())?;
     // SAFETY: the name is a C string.
     let fd = unsafe { libc::memfd_create(c"libcuda.so".as_ptr(), libc::MFD_CLOEXEC) };
     // SAFETY: the descriptor is new, and so nobody else's.

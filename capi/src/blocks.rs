@@ -14,7 +14,8 @@ extern "C" fn tightfit_stream_open(
     handle: usize,
     stream: Out<'_, Box<Lease>>,
 ) -> Status {
-    answer("stream", stream, || Gpu::open(device)?.lease(handle).map(Box::new))
+    // SAFETY: the header asks that the stream lives until it is closed.
+    answer("stream", stream, || unsafe { Gpu::open(device)?.lease(handle) }.map(Box::new))
 }
 
 #[unsafe(no_mangle)]

@@ -121,14 +121,15 @@ impl Gpu {
         let first_limit = runtime.stats().limit.unwrap_or(runtime.device_info().capacity);
         let framework = Framework::new(runtime.clone());
         let gpu = Self { runtime, framework, ordinal, backend, first_limit };
-        // That stream is never destroyed, so its lease need never end.
-        std::mem::forget(gpu.lease(LEGACY)?);
+        // SAFETY: that stream is never destroyed, so its lease need never end.
+        std::mem::forget(unsafe { gpu.lease(LEGACY) }?);
         Ok(OPEN[ordinal as usize].get_or_init(|| gpu))
     }
 
-    /// The handle is one that a library has given as a stream of this GPU, and the caller sees to it
-    /// that the result is used only while that is valid.
-    pub fn stream(&self, handle: usize) -> Result<Arc<dyn DeviceStream>> {
+    /// # Safety
+    ///
+    /// The handle is a stream of this GPU whenever the result is used.
+    pub unsafe fn stream(&self, handle: usize) -> Result<Arc<dyn DeviceStream>> {
         match &self.backend {
             // SAFETY: as above. The libraries use the primary context, as the registry does.
             Backend::Cuda(device) => Ok(unsafe { device.borrow_stream(handle) }),
@@ -136,9 +137,12 @@ impl Gpu {
         }
     }
 
-    /// The lease must end before the library may destroy the stream.
-    pub fn lease(&self, handle: usize) -> Result<Lease> {
-        self.runtime.lease_shared(self.stream(handle)?)
+    /// # Safety
+    ///
+    /// The handle is a stream of this GPU until the lease ends.
+    pub unsafe fn lease(&self, handle: usize) -> Result<Lease> {
+        // SAFETY: the caller's contract.
+        self.runtime.lease_shared(unsafe { self.stream(handle) }?)
     }
 
     /// The handle of the stream that reports name by `id`. The default stream's is 0.

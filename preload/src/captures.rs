@@ -1,22 +1,25 @@
 //! Whether any stream is capturing, which the driver does not tell. A wait for the whole device would
 //! spoil the capture.
 
-use std::sync::RwLock;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Mutex, RwLock};
 
 use crate::driver::{self, Code, SUCCESS};
 use crate::hooks::Pass;
-use crate::{exit, read, streams, write};
+use crate::streams::Name;
+use crate::{exit, locked, pool, read, streams, write};
 
-/// Never too low. It stays too high if a capture ends unseen, which costs only time and memory.
-static UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
-/// Held over each wait for the device. The count rises only between those.
+/// The streams on which captures have begun, each with its context.
+static UNDER_WAY: Mutex<BTreeMap<Name, usize>> = Mutex::new(BTreeMap::new());
+static IS_ANY: AtomicBool = AtomicBool::new(false);
+/// Held over each wait for the device. A capture begins only between those.
 static WAITS: RwLock<()> = RwLock::new(());
 
 #[inline]
 pub fn is_any() -> bool {
-    UNDER_WAY.load(Acquire) > 0
+    IS_ANY.load(Acquire)
 }
 
 /// Runs `wait` if there is no capture, and lets none begin meanwhile.
@@ -25,29 +28,43 @@ pub fn unless_any<T>(wait: impl FnOnce() -> T) -> Option<T> {
     (!is_any()).then(wait)
 }
 
-fn count_out() {
-    let _ = UNDER_WAY.fetch_update(AcqRel, Acquire, |count| count.checked_sub(1));
+fn change<T>(action: impl FnOnce(&mut BTreeMap<Name, usize>) -> T) -> T {
+    let mut all = locked(&UNDER_WAY);
+    let result = action(&mut all);
+    IS_ANY.store(!all.is_empty(), Release);
+    result
 }
 
-pub fn begin(pass: impl Pass) -> Code {
+pub fn begin(pass: impl Pass, stream: usize) -> Code {
     exit::watch();
+    let Some((name, context)) = streams::name_of(stream).zip(driver::context_of(stream).ok())
+    else {
+        return pass();
+    };
     let no_waits = write(&WAITS);
-    UNDER_WAY.fetch_add(1, AcqRel);
+    let is_new = change(|all| all.insert(name, context).is_none());
     drop(no_waits);
     let code = pass();
-    if code != SUCCESS {
-        count_out();
+    if code != SUCCESS && is_new {
+        forget(|other, _| other == name);
     }
     code
 }
 
 /// A call that fails may have ended the capture or not, so the driver is asked.
 pub fn end(pass: impl Pass, stream: usize) -> Code {
-    let is_capturing = || driver::capture_status(stream).is_ok_and(|status| status != 0);
-    let (was_capturing, code) = (is_capturing(), pass());
-    if was_capturing && !is_capturing() {
-        count_out();
-        streams::after_capture();
+    let code = pass();
+    if let (Ok(0), Some(ended)) = (driver::capture_status(stream), streams::name_of(stream)) {
+        forget(|name, _| name == ended);
     }
     code
+}
+
+/// For captures that are over, chosen by their stream and context. What they have put off is done now.
+pub fn forget(is_over: impl Fn(Name, usize) -> bool) {
+    if is_any() {
+        change(|all| all.retain(|&name, &mut context| !is_over(name, context)));
+        streams::after_capture();
+        pool::after_capture();
+    }
 }

@@ -196,6 +196,8 @@ macro_rules! questions {
 questions! {
     /// 0 if the thread has none.
     current_context() -> usize = |out| cuCtxGetCurrent(out);
+    context_flags() -> u32 = |out| cuCtxGetFlags(out);
+    device_count() -> i32 = |out| cuDeviceGetCount(out);
     current_device() -> i32 = |out| cuCtxGetDevice(out);
     context_of(stream: usize) -> usize = |out| cuStreamGetCtx(stream, out);
     capture_status(stream: usize) -> u32 = |out| cuStreamIsCapturing(stream, out);
@@ -234,6 +236,21 @@ pub fn device_of(context: usize) -> Result<i32, Code> {
 pub fn synchronize_context(context: usize) -> Result<(), Code> {
     // SAFETY: this is its type.
     in_context(context, || check(unsafe { call!(cuCtxSynchronize()) }))
+}
+
+/// Does nothing unless that context is active.
+pub fn synchronize_primary(device: i32) -> Result<(), Code> {
+    if primary_state(device)? == 0 {
+        return Ok(());
+    }
+    let waited = synchronize_context(retain_primary(device)?);
+    release_primary(device);
+    waited
+}
+
+pub fn add_flag(context: usize, flag: u32) -> Result<(), Code> {
+    // SAFETY: this is its type.
+    in_context(context, || check(unsafe { call!(cuCtxSetFlags(context_flags()? | flag)) }))
 }
 
 pub fn synchronize_stream(stream: usize) -> Result<(), Code> {

@@ -9,7 +9,7 @@ use crate::driver::{self, Code, PEER_ACCESS_ALREADY_ENABLED, Pointer, SUCCESS, U
 use crate::hooks::Pass;
 use crate::pool::{self, Pool};
 use crate::profile::{self, Source};
-use crate::{exit, locked, outside, say, streams};
+use crate::{captures, exit, locked, outside, say, streams};
 
 pub struct Gpu {
     pub quota: Quota,
@@ -82,9 +82,11 @@ impl Gpu {
             let allow = |pool: Pool| {
                 self.peers.iter().try_for_each(|&peer| pool.allow(peer)).map(|()| pool)
             };
-            let opened = Pool::open(device, context).and_then(allow).inspect_err(|error| {
-                say(format_args!("the memory of GPU {device} is left to the driver: {error}"));
-            });
+            let opened = Pool::open(device, context, self.quota.overflows())
+                .and_then(allow)
+                .inspect_err(|error| {
+                    say(format_args!("the memory of GPU {device} is left to the driver: {error}"));
+                });
             (self.has_failed, self.pool) = (opened.is_err(), opened.ok().map(Arc::new));
             self.with_quota(|quota, pool| quota.apply(pool));
             self.ended.drain(..).for_each(|address| profile::freed(device, address, Source::Pool));
@@ -100,7 +102,7 @@ impl Gpu {
         streams::let_go_of(&pool);
         let (plain, ordered) = pool.clear();
         self.ended.extend(plain.iter().map(|block| block.address));
-        if !ordered.is_empty() {
+        if !ordered.is_empty() || captures::is_any() {
             self.quota.charge(None, pool.heap.reserved());
             outside::keep_survivors(pool.device, &ordered);
             Arc::into_inner(pool).into_iter().for_each(Pool::abandon);

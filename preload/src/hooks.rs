@@ -104,6 +104,7 @@ hooks! {
 
     cuMemPoolCreate 11020 => [pass, _, pool: Pointer<usize>, properties: Pointer<Properties>]
         ordered::create_pool(pass, pool, properties);
+    cuMemPoolDestroy 11020 => [pass, _, pool: usize] ordered::destroy_pool(pass, pool);
     cuDeviceSetMemPool 11020 => [pass, _, device: i32, pool: usize] ordered::set_pool(pass);
     cuMemSetMemPool 13000 => [pass, _, location: usize, kind: u32, pool: usize] ordered::set_pool(pass);
     cuMemPoolGetAttribute 11020 => [pass, _, pool: usize, attribute: u32, value: Pointer<u64>]
@@ -134,6 +135,8 @@ hooks! {
         [pass, _, count: u32, attributes: Pointer<u32>, values: Pointer<Pointer<u8>>, address: u64]
         // SAFETY: the program passes that many of both, and has room for each attribute.
         unsafe { pointers::attributes(pass, count, attributes, values, address) };
+    cuPointerSetAttribute 6000 => [pass, _, value: Pointer<u8>, attribute: u32, address: u64]
+        pointers::set_attribute(pass, value, attribute, address);
     cuIpcGetMemHandle 4010 => [pass, _, handle: usize, address: u64] pointers::ipc_handle(pass, address);
 
     cuMemGetInfo_v2 3020 => [pass, _, free: Pointer<u64>, total: Pointer<u64>]
@@ -152,14 +155,22 @@ hooks! {
     cuStreamDestroy 2000, cuStreamDestroy_v2 4000 => [pass, _, stream: usize]
         streams::destroy(pass, stream);
 
-    cuStreamBeginCapture 10000, cuStreamBeginCapture_ptsz 10000 => [pass, _, stream: usize]
-        captures::begin(pass);
+    cuStreamBeginCapture 10000, cuStreamBeginCapture_ptsz 10000 => [pass, named, stream: usize]
+        captures::begin(pass, named(stream));
     cuStreamBeginCapture_v2 10010, cuStreamBeginCapture_v2_ptsz 10010 =>
-        [pass, _, stream: usize, mode: u32]
-        captures::begin(pass);
+        [pass, named, stream: usize, mode: u32]
+        captures::begin(pass, named(stream));
     cuStreamBeginCaptureToGraph 12030, cuStreamBeginCaptureToGraph_ptsz 12030 =>
-        [pass, _, stream: usize, graph: usize, nodes: usize, edges: usize, count: usize, mode: u32]
-        captures::begin(pass);
+        [pass, named, stream: usize, graph: usize, nodes: usize, edges: usize, count: usize, mode: u32]
+        captures::begin(pass, named(stream));
     cuStreamEndCapture 10000, cuStreamEndCapture_ptsz 10000 => [pass, named, stream: usize, graph: usize]
         captures::end(pass, named(stream));
+    cuStreamBeginCaptureToCig 13020, cuStreamBeginCaptureToCig_ptsz 13020 =>
+        [pass, named, stream: usize, parameters: usize]
+        captures::begin(pass, named(stream));
+    cuStreamEndCaptureToCig 13020, cuStreamEndCaptureToCig_ptsz 13020 => [pass, named, stream: usize]
+        captures::end(pass, named(stream));
+    cuStreamBeginRecaptureToGraph 13030, cuStreamBeginRecaptureToGraph_ptsz 13030 =>
+        [pass, named, stream: usize, mode: u32, graph: usize, callback: usize, data: usize]
+        captures::begin(pass, named(stream));
 }

@@ -115,6 +115,14 @@ pub fn create_pool(pass: impl Pass, pool: Pointer<usize>, properties: Pointer<Pr
     code
 }
 
+/// If it was a device's current pool, the default one is again.
+pub fn destroy_pool(pass: impl Pass, pool: usize) -> Code {
+    let device = locked(&CREATED).remove(&pool);
+    let code = set_pool(pass);
+    locked(&CREATED).extend(device.filter(|_| code != SUCCESS).map(|device| (pool, device)));
+    code
+}
+
 pub fn set_pool(pass: impl Pass) -> Code {
     let code = pass();
     pool::review_current();

@@ -8,11 +8,12 @@ use tightfit::ByteSize;
 use tightfit::framework::Block;
 
 use crate::driver::{
-    self, Code, INVALID_VALUE, Location, OUT_OF_MEMORY, Pointer, Properties, SUCCESS, call,
+    self, Code, INVALID_VALUE, Location, NOT_SUPPORTED, OUT_OF_MEMORY, Pointer, Properties,
+    SUCCESS, call,
 };
 use crate::hooks::Pass;
 use crate::profile::{self, Source};
-use crate::{exit, gpu, locked, pool, say};
+use crate::{captures, exit, gpu, locked, pool, say};
 
 /// `CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID` and `CU_MEM_LOCATION_TYPE_HOST_NUMA`
 const HOST_NUMA_ID: u32 = 134;
@@ -150,6 +151,7 @@ pub fn keep_survivors(device: i32, blocks: &[Block]) {
 }
 
 pub fn forget_context(context: usize) {
+    captures::forget(|_, of| of == context);
     let mut ledger = locked(&LEDGER);
     let is_ended = |(_, (_, of)): &(u64, (Charge, usize))| context != 0 && *of == context;
     let (ended, rest): (BTreeMap<_, _>, _) =
@@ -182,10 +184,17 @@ fn overflow_page(
     static TOLD: Once = Once::new();
 
     let node = driver::attribute(device, HOST_NUMA_ID).unwrap_or(0).max(0);
-    let properties =
-        Whole(Properties { location: Location { kind: HOST_NUMA, id: node }, ..asked }, [0; 2]);
-    // SAFETY: this is its type, and the handle is the program's own argument.
-    let create = || unsafe { call!(cuMemCreate(handle, bytes, &raw const properties, 0u64)) };
+    let create_with = |handle_types| {
+        let location = Location { kind: HOST_NUMA, id: node };
+        let properties = Whole(Properties { location, handle_types, ..asked }, [0; 2]);
+        // SAFETY: this is its type, and the handle is the program's own argument.
+        unsafe { call!(cuMemCreate(handle, bytes, &raw const properties, 0u64)) }
+    };
+    // Not every driver can export host pages, and few pages are ever exported.
+    let create = || match create_with(asked.handle_types) {
+        INVALID_VALUE | NOT_SUPPORTED => create_with(0),
+        code => code,
+    };
     let charge = Charge::take(device, bytes, true, create).map_err(|_| OUT_OF_MEMORY)?;
     let size = ByteSize(bytes);
     TOLD.call_once(|| {

@@ -28,6 +28,8 @@ pub struct Pool {
     backend: cuda::Device,
     /// Plain blocks that were freed during a capture, when the device could not be waited for.
     deferred: Mutex<Vec<Block>>,
+    /// The other GPUs whose kernels may use its blocks.
+    peers: Mutex<Vec<i32>>,
     /// What it had reserved when the profile last heard.
     sampled: AtomicU64,
 }
@@ -62,14 +64,27 @@ pub fn review_current() {
     pools.iter().for_each(|pool| pool.review_current());
 }
 
+/// Makes the waits that frees during a capture have put off.
+pub fn after_capture() {
+    let pools = read(&OPEN).clone();
+    pools.iter().filter(|pool| pool.has_deferred()).for_each(|pool| _ = pool.wait());
+}
+
 impl Pool {
     /// It serves nobody until it is published.
-    pub fn open(device: i32, context: usize) -> Result<Self> {
+    pub fn open(device: i32, context: usize, overflows: bool) -> Result<Self> {
         static POOLS: AtomicU64 = AtomicU64::new(0);
         let backend = cuda::Device::new(device as usize)?;
+        if backend.context().cu_ctx() as usize != context {
+            let why = "libcuda.so is another driver than the program's libcuda.so.1";
+            return Err(Error::Unsupported(why.into()));
+        }
+        // A plain copy between GPUs that are not peers cannot reach pages, and programs count on it.
+        let has_pages = overflows || driver::device_count() == Ok(1);
         // A line of this crate would tell the programmer nothing.
         let site = || profile::site().or_else(|| Some("a call of the driver".into()));
         let builder = Runtime::builder(backend.clone()).alignment(ALIGNMENT).site_hook(site);
+        let builder = if has_pages { builder } else { builder.virtual_memory(false) };
         let runtime = nvtx::customize(builder).build()?;
         nvtx::follow(&runtime);
         let pool = Self {
@@ -81,6 +96,7 @@ impl Pool {
             is_current: AtomicBool::new(false),
             backend,
             deferred: Mutex::default(),
+            peers: Mutex::default(),
             sampled: AtomicU64::new(0),
         };
         pool.review_current();
@@ -107,7 +123,9 @@ impl Pool {
 
     /// Opens the pool's pages to kernels on another GPU.
     pub fn allow(&self, peer: i32) -> Result<()> {
-        Ok(self.backend.allow_device(peer)?)
+        self.backend.allow_device(peer)?;
+        locked(&self.peers).push(peer);
+        Ok(())
     }
 
     /// On a stream, which comes with its handle, or as a plain block. `None` if the pool has failed for
@@ -138,10 +156,15 @@ impl Pool {
         Some(SUCCESS)
     }
 
+    fn has_deferred(&self) -> bool {
+        !locked(&self.deferred).is_empty()
+    }
+
     #[cold]
     fn try_again(&self, error: Error, stream: Option<&Stream>, bytes: u64) -> Result<u64> {
-        let has_deferred = !locked(&self.deferred).is_empty();
-        match matches!(error, Error::OutOfMemory(_)) && has_deferred && self.wait() == Some(Ok(()))
+        match matches!(error, Error::OutOfMemory(_))
+            && self.has_deferred()
+            && self.wait() == Some(Ok(()))
         {
             true => self.heap.allocate(stream, bytes),
             false => Err(error),
@@ -207,10 +230,12 @@ impl Pool {
         locked(&self.deferred).push(block);
     }
 
-    /// Waits for the whole context. `None` if that would spoil a capture.
+    /// Waits for the whole context, and for its peers. `None` if that would spoil a capture.
     pub fn wait(&self) -> Option<Result<(), Code>> {
         let waited = captures::unless_any(|| {
             let deferred = std::mem::take(&mut *locked(&self.deferred));
+            let peers = locked(&self.peers).clone();
+            peers.into_iter().try_for_each(driver::synchronize_primary)?;
             driver::synchronize_context(self.context).map(|()| deferred)
         })?;
         // SAFETY: the program had freed them before the wait began.
@@ -234,7 +259,7 @@ impl Pool {
         (plain, ordered)
     }
 
-    /// Ends a pool whose blocks must stay where they are.
+    /// Ends a pool whose blocks must stay where they are, or whose streams cannot be waited for.
     pub fn abandon(self) {
         self.heap.abandon();
         std::mem::forget(self.backend);

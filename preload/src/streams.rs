@@ -22,7 +22,7 @@ pub struct Leased {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Name {
+pub enum Name {
     Handle(usize),
     Legacy { context: usize },
     PerThread { context: usize, thread: usize },
@@ -35,7 +35,7 @@ static REMOVALS: AtomicU64 = AtomicU64::new(0);
 static UNDESTROYED: Mutex<Vec<(usize, Arc<Pool>)>> = Mutex::new(Vec::new());
 
 #[inline]
-fn name_of(stream: usize) -> Option<Name> {
+pub fn name_of(stream: usize) -> Option<Name> {
     static THREADS: AtomicUsize = AtomicUsize::new(0);
     thread_local!(static THREAD: usize = THREADS.fetch_add(1, Relaxed));
     let context = || driver::current_context().ok();
@@ -116,17 +116,19 @@ pub fn let_go_of(pool: &Arc<Pool>) {
 
 pub fn destroy(pass: impl Pass, stream: usize) -> Code {
     let name = Name::Handle(stream);
-    if !read(&LEASED).contains_key(&name) {
-        return pass();
-    }
-    let leased = remove(|leased| leased.remove(&name));
+    let is_leased = read(&LEASED).contains_key(&name);
+    let leased = is_leased.then(|| remove(|leased| leased.remove(&name))).flatten();
     if let Some(Leased { lease, pool }) = leased.and_then(Arc::into_inner)
         && lease.end() == Err(Error::Capturing)
     {
         locked(&UNDESTROYED).push((stream, pool));
         return SUCCESS;
     }
-    pass()
+    let code = pass();
+    if code == SUCCESS {
+        captures::forget(|capturing, _| capturing == name);
+    }
+    code
 }
 
 pub fn after_capture() {

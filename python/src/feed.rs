@@ -128,6 +128,7 @@ impl Feed {
         take: impl FnOnce(&Lease) -> Result<T> + Send,
     ) -> PyResult<T> {
         drop(self.queue.change(|queue| queue.labels.pop_front()));
-        self.queue.detach(py, Side::Consumer, || take(&self.gpu.lease(stream)?)).raise()
+        // SAFETY: it is the caller's current stream, and the lease ends with this call.
+        self.queue.detach(py, Side::Consumer, || take(&unsafe { self.gpu.lease(stream) }?)).raise()
     }
 }

@@ -151,7 +151,9 @@ impl Memory {
         let mut user = User { lease: None, keeper: Some(keeper) };
         let allocate = || {
             let gpu = Gpu::open(device)?;
-            Ok((gpu, tags::on(user.lease.insert(gpu.lease(stream)?), make)?))
+            // SAFETY: the keeper holds the stream, and outlives the lease.
+            let lease = unsafe { gpu.lease(stream) }?;
+            Ok((gpu, tags::on(user.lease.insert(lease), make)?))
         };
         let (gpu, buffer) = py.detach(allocate).raise()?;
         Ok(Self {
@@ -177,7 +179,8 @@ impl Memory {
             return buffer.stream().synchronize().map(|()| buffer.address());
         };
         // As a read, even if the consumer writes: the free then waits for every stream that asked.
-        let lease = self.gpu.lease(stream)?;
+        // SAFETY: a borrower's stream must exist for as long as the array does, as the manual says.
+        let lease = unsafe { self.gpu.lease(stream) }?;
         let address = buffer.address_for_read(&lease)?;
         let mut users = users.lock().unwrap_or_else(PoisonError::into_inner);
         if !users.iter().any(|user| user.lease.as_deref() == Some(&*lease)) {
@@ -201,7 +204,8 @@ pub(crate) struct PinnedMemory {
 impl PinnedMemory {
     #[new]
     fn new(py: Python<'_>, device: i32, size: usize) -> PyResult<Self> {
-        let allocate = || Gpu::open(device)?.lease(0)?.host_pool().uninit::<u8>(size);
+        // SAFETY: the default stream is never destroyed.
+        let allocate = || unsafe { Gpu::open(device)?.lease(0) }?.host_pool().uninit::<u8>(size);
         let mut buffer = py.detach(allocate).raise()?;
         let ptr = if size == 0 { 0 } else { buffer.as_mut_ptr().expose_provenance() };
         Ok(Self { ptr, size, _buffer: buffer })

@@ -90,7 +90,8 @@ fn pages_that_the_program_maps_count_outside_the_pool() {
 #[ignore = "needs a C++ compiler"]
 fn each_process_and_gpu_has_a_page_and_the_largest_is_the_report() {
     let folder = Folder::new();
-    let output = folder.report(&*JOB, "family");
+    let mut command = folder.run(&["--report", "out.html"], &*JOB);
+    let output = command.arg("family").env("CUDA_VISIBLE_DEVICES", "0,1").output().unwrap();
     assert_eq!(succeeded(&output), "done\ndone\n");
     assert_has(&folder.page(), &line("leak", "model::remember"));
     assert_has(&stderr(&output), "on GPU 0, with a peak of 1 MiB");

@@ -82,6 +82,7 @@ impl Folder {
         command
             .env("LD_LIBRARY_PATH", &*BUILT)
             .env("TIGHTFIT_CACHE", &*BUILT)
+            .env("CUDA_VISIBLE_DEVICES", "0")
             .env_remove("TIGHTFIT");
         command
     }

@@ -41,6 +41,7 @@ int cuMemAllocFromPoolAsync(Address *, size_t, Handle, Handle);
 int cuMemPoolCreate(Handle *, const Properties *), cuDeviceSetMemPool(int, Handle);
 int cuDeviceGetDefaultMemPool(Handle *, int), cuMemPoolTrimTo(Handle, size_t);
 int cuMemPoolGetAttribute(Handle, int, void *), cuMemPoolSetAttribute(Handle, int, void *);
+int cuMemPoolDestroy(Handle), cuPointerSetAttribute(const void *, int, Address);
 int cuMemPoolSetAccess(Handle, const Access *, size_t);
 int cuMemGetAddressRange_v2(Address *, size_t *, Address), cuIpcGetMemHandle(void *, Address);
 int cuPointerGetAttribute(void *, int, Address), cuPointerGetAttributes(unsigned, int *, void **, Address);

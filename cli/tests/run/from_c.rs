@@ -74,6 +74,7 @@ on_both! {
     a_free_spoils_only_a_strict_capture => keeps_promise,
     other_memory_is_left_to_the_driver => keeps_promise,
     a_pointer_describes_its_block => keeps_promise,
+    a_block_takes_synchronous_copies => keeps_promise,
     the_default_pool_has_figures_and_is_trimmed => keeps_promise,
     freed_memory_counts_as_free => keeps_promise,
     the_end_of_a_context_frees_everything => keeps_promise,
@@ -84,6 +85,7 @@ on_both! {
 
     the_limit_is_the_size_of_the_device("limit=256MiB", &["out of"]) => says,
     a_full_pool_waits_for_unfinished_frees("limit=256MiB", &[]) => says,
+    a_free_during_a_capture_counts_when_that_ends("limit=256MiB", &[]) => says,
     the_freeing_stream_reuses_a_block_at_once("", &[]) => says,
     what_is_passed_on_counts_against_the_limit("limit=256MiB", &["out of"]) => says,
     a_page_counts_until_its_last_handle_and_mapping_are_gone("limit=256MiB", &[]) => says,
@@ -102,8 +104,31 @@ on_both! {
 }
 
 #[test]
-fn peers_reach_old_and_new_pages() {
-    says(Driver::StandIn, "peers_reach_old_and_new_pages", "", &[]);
+fn with_two_gpus() {
+    for (case, settings) in [
+        ("peers_reach_old_and_new_pages", "virtual_memory=on"),
+        ("a_free_waits_for_peers", ""),
+        ("several_gpus_get_plain_regions", ""),
+    ] {
+        let mut command = Driver::StandIn.run(&[]);
+        command.env("CUDA_VISIBLE_DEVICES", "0,1").env("TIGHTFIT", settings);
+        assert_eq!(succeeds(command.arg(cases()).arg(case)).1, "");
+    }
+}
+
+#[test]
+fn a_capture_ends_with_its_stream_or_context() {
+    says(Driver::StandIn, "a_capture_ends_with_its_stream_or_context", "", &[]);
+}
+
+#[test]
+fn the_pool_uses_the_programs_driver() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::copy(stand_in().join("libcuda.so.1"), folder.path().join("libcuda.so")).unwrap();
+    let mut command = Driver::StandIn.run(&[]);
+    command.env("LD_LIBRARY_PATH", std::env::join_paths([folder.path(), stand_in()]).unwrap());
+    let (_, said) = succeeds(command.arg(cases()).arg("the_program_has_its_own_driver"));
+    assert_eq!(said, "");
 }
 
 #[test]

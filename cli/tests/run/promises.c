@@ -165,6 +165,10 @@ CASE(other_memory_is_left_to_the_driver) {
     OK(cuDeviceGetDefaultMemPool(&pool, 0));
     OK(cuDeviceSetMemPool(0, pool));
     SERVED(ordered(MIB, NULL));
+    OK(cuMemPoolCreate(&pool, &ON_GPU));
+    OK(cuDeviceSetMemPool(0, pool));
+    OK(cuMemPoolDestroy(pool));
+    SERVED(ordered(MIB, NULL));
     OK(cuCtxCreate_v2(&context, 0, 0));
     blocks[3] = plain(MIB);
     EQUAL(attribute(CONTEXT, blocks[3]), context);
@@ -204,6 +208,16 @@ CASE(a_pointer_describes_its_block) {
         OK(cuMemFree_v2(block));
         if (i == 1) SHOW(cuMemGetAddressRange_v2(&base, &size, inside));
     }
+}
+
+CASE(a_block_takes_synchronous_copies) {
+    enum { SYNC_MEMOPS = 6, HAS_IPC_HANDLE = 10 };
+    char handle[64];
+    start(0);
+    Address block = plain(4 * MIB);
+    SERVED(block);
+    OK(cuPointerSetAttribute(&(unsigned){1}, SYNC_MEMOPS, block));
+    if (attribute(HAS_IPC_HANDLE, block)) OK(cuIpcGetMemHandle(handle, block));
 }
 
 static uint64_t figure(Handle pool, int which) {

@@ -42,6 +42,16 @@ CASE(a_full_pool_waits_for_unfinished_frees) {
     check_usable(plain(200 * MIB), 200 * MIB, second);
 }
 
+CASE(a_free_during_a_capture_counts_when_that_ends) {
+    start(0);
+    Handle stream = new_stream(), graph;
+    Address block = plain(200 * MIB);
+    OK(cuStreamBeginCapture_v2(stream, RELAXED));
+    OK(cuMemFree_v2(block));
+    OK(cuStreamEndCapture(stream, &graph));
+    EQUAL(left(), 256 * MIB);
+}
+
 CASE(the_freeing_stream_reuses_a_block_at_once) {
     start(0);
     Handle first = new_stream(), second = new_stream();
@@ -211,6 +221,53 @@ CASE(peers_reach_old_and_new_pages) {
     EQUAL(attribute(ORDINAL, old), 1);
     OK(cuMemFreeAsync(own, NULL));
     EQUAL(cuMemFree_v2(own), INVALID_VALUE);
+}
+
+CASE(a_free_waits_for_peers) {
+    Handle owner = start(1), done;
+    Address block = plain(MIB);
+    start(0);
+    OK(cuCtxEnablePeerAccess(owner, 0));
+    Handle stream = new_stream();
+    keep_busy(plain(MIB), MIB, stream);
+    OK(cuEventCreate(&done, 2));
+    OK(cuEventRecord(done, stream));
+    OK(cuMemFree_v2(block));
+    OK(cuEventQuery(done));
+}
+
+CASE(several_gpus_get_plain_regions) {
+    int (*retain)(uint64_t *, Address) = drivers_own("cuMemRetainAllocationHandle");
+    uint64_t page;
+    start(0);
+    Address block = plain(MIB);
+    CHECK(is_pooled(block) && retain(&page, block) != 0);
+}
+
+/* `libcuda.so` is another file. */
+CASE(the_program_has_its_own_driver) {
+    start(0);
+    Address block = plain(MIB);
+    CHECK(is_pooled(block));
+    check_usable(block, MIB, NULL);
+}
+
+CASE(a_capture_ends_with_its_stream_or_context) {
+    start(0);
+    Handle stream = new_stream();
+    OK(cuStreamBeginCapture_v2(stream, RELAXED));
+    OK(cuStreamDestroy_v2(stream));
+    CHECK(is_pooled(plain(MIB)));
+
+    Address block = ordered(MIB, stream = new_stream());
+    keep_busy(block, MIB, stream);
+    OK(cuMemFreeAsync(block, stream));
+    OK(cuStreamBeginCapture_v2(stream, RELAXED));
+    OK(cuDevicePrimaryCtxReset_v2(0));
+    start(0);
+    /* Time for anything that would still use the stream. */
+    usleep(100000);
+    CHECK(is_pooled(plain(MIB)));
 }
 
 CASE(a_function_with_other_arguments_is_left_alone) {

@@ -38,7 +38,7 @@ pub fn stand_in() -> &'static Path {
 impl Driver {
     pub fn command(self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new(program);
-        command.env_remove("TIGHTFIT");
+        command.env_remove("TIGHTFIT").env("CUDA_VISIBLE_DEVICES", "0");
         if self == Self::StandIn {
             command.env("LD_LIBRARY_PATH", stand_in()).env("TIGHTFIT_CACHE", stand_in());
         }

@@ -35,6 +35,10 @@ impl Quota {
         self.limit.is_some()
     }
 
+    pub fn overflows(&self) -> bool {
+        self.overflow > 0
+    }
+
     /// The size that the device seems to have. Overflow is no part of it, or a program that sizes
     /// itself would fill the host for nothing.
     pub fn total(&self) -> u64 {

@@ -35,7 +35,8 @@ extern "C" fn tightfit_framework_stream_open(
         let gpu = Gpu::open(device)?;
         Ok(Box::new(Stream {
             gpu,
-            stream: gpu.framework.stream(gpu.stream(handle)?, is_permanent)?,
+            // SAFETY: the header asks of the stream what `Framework::stream` does.
+            stream: gpu.framework.stream(unsafe { gpu.stream(handle) }?, is_permanent)?,
         }))
     })
 }

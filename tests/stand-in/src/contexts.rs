@@ -173,6 +173,16 @@ extern "C" fn cuCtxGetDevice(device: Out<'_, i32>) -> Code {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuCtxGetFlags(flags: Out<'_, u32>) -> Code {
+    answer(flags, |driver| driver.current().map(|_| 0))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxSetFlags(_flags: u32) -> Code {
+    call(|driver| driver.current().map(drop))
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuCtxSynchronize() -> Code {
     call(|driver| {
         let (_, device) = driver.current()?;

@@ -1,6 +1,7 @@
-//! A stand-in for `libcuda.so.1`: two mock GPUs behind as much of the driver's API as tightfit and its
+//! A stand-in for `libcuda.so.1`: a mock GPU behind as much of the driver's API as tightfit and its
 //! tests call. Memsets and copies are its only kernels. A race or a stray access is printed, and makes
 //! every later call fail with `CUDA_ERROR_ILLEGAL_ADDRESS`.
+//! `CUDA_VISIBLE_DEVICES=0,1` gives it two GPUs.
 //!
 //! As with the driver, a pointer is null or valid for its type, which is what makes a call safe.
 
@@ -106,9 +107,11 @@ extern "C" fn cuInit(_flags: u32) -> Code {
     if PROCESS.load(Relaxed) == std::process::id() {
         DRIVER.lock().unwrap().get_or_insert_with(|| {
             let gpu = |ordinal| Device::builder().capacity(CAPACITY).ordinal(ordinal).build();
-            let mut driver = Driver { gpus: vec![gpu(0), gpu(1)], ..Driver::default() };
-            (0..2).for_each(|device| driver.add_primary(device));
-            (0..2).for_each(|device| driver.add_default_pool(device));
+            let count =
+                std::env::var("CUDA_VISIBLE_DEVICES").map_or(1, |all| all.split(',').count());
+            let mut driver = Driver { gpus: (0..count).map(gpu).collect(), ..Driver::default() };
+            (0..count as i32).for_each(|device| driver.add_primary(device));
+            (0..count as i32).for_each(|device| driver.add_default_pool(device));
             driver
         });
     }

@@ -71,6 +71,7 @@ impl Driver {
             7 => block.id,
             8 => (block.kind == Kind::Managed).into(),
             9 => block.device as u64,
+            10 => (block.kind == Kind::Plain).into(),
             11 => start,
             12 => block.size,
             17 => block.pool as u64,
@@ -79,7 +80,7 @@ impl Driver {
         require((1..=17).contains(&attribute), INVALID_VALUE)?;
         Ok((
             self.block_at(address).map_or(0, of),
-            if [2, 8, 9].contains(&attribute) { 4 } else { 8 },
+            if [2, 8, 9, 10].contains(&attribute) { 4 } else { 8 },
         ))
     }
 }
@@ -185,6 +186,16 @@ unsafe extern "C" fn cuPointerGetAttributes(
 }
 
 /// The handle names the start of the allocation, as the driver's does.
+/// Only `CU_POINTER_ATTRIBUTE_SYNC_MEMOPS` can be set, which changes nothing here.
+#[unsafe(no_mangle)]
+extern "C" fn cuPointerSetAttribute(_value: usize, _attribute: u32, address: u64) -> Code {
+    const NOT_SUPPORTED: Code = 801;
+    call(|driver| {
+        let (_, block) = driver.block_at(address).ok_or(INVALID_VALUE)?;
+        require(!matches!(block.kind, Kind::Mapping { .. }), NOT_SUPPORTED)
+    })
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cuIpcGetMemHandle(handle: Out<'_, [u64; 8]>, address: u64) -> Code {
     answer(handle, |driver| {

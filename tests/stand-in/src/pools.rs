@@ -103,7 +103,13 @@ extern "C" fn cuMemPoolCreate(pool: Out<'_, usize>, properties: &[i32; 4]) -> Co
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemPoolDestroy(pool: usize) -> Code {
-    call(|driver| driver.pools.all.remove(&pool).map(drop).ok_or(INVALID_VALUE))
+    call(|Driver { pools, .. }| {
+        let device = pools.all.remove(&pool).ok_or(INVALID_VALUE)?.0 as usize;
+        if pools.current[device] == pool {
+            pools.current[device] = pools.default[device];
+        }
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]
