@@ -19,15 +19,14 @@ const EXPLAIN: &str = include_str!("../../../docs/explain.md");
 
 #[test]
 fn replay_keeps_its_keys() {
-    let mut report = report(&replay([HEADER, ROWS].concat(), &["--passes", "1"]));
-    // Every command has this one, and the page of `explain` names it.
-    assert_eq!(report.as_object_mut().unwrap().remove("warnings"), Some(json!([])));
+    let report = report(&replay([HEADER, ROWS].concat(), &["--passes", "1"]));
+    assert_eq!(report["warnings"], json!([]));
     assert_keys(
         &report,
         REPLAY,
         "device device_name allocator guard poison ops passes threads peak_requested_bytes
          peak_reserved_bytes peak_host_bytes first_pass_ms first_pass_backend_calls warm_ns_per_op
-         warm_mean_ns_per_op warm_backend_calls verified fits_with_failed_request",
+         warm_mean_ns_per_op warm_backend_calls verified fits_with_failed_request warnings",
     );
 }
 

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Runs the tests on the mock under ThreadSanitizer: scripts/tsan.sh [FILTER...]
+# Runs the tests on the mock under ThreadSanitizer: scripts/long/tsan.sh [FILTER...]
 #
 # It rebuilds std, and so needs the component rust-src, or its `library` folder in $RUST_SOURCES.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 export RUSTC_BOOTSTRAP=1 RUSTFLAGS=-Zsanitizer=thread CARGO_TARGET_DIR=target/tsan TSAN_OPTIONS=halt_on_error=1
 [ -z "${RUST_SOURCES:-}" ] || export __CARGO_TESTS_ONLY_SRC_ROOT=$RUST_SOURCES
 
