@@ -190,6 +190,8 @@ impl Pool {
         let (shard, size) = (self.shards.home(record.tag), record.facts.allocated_size);
         let then = shard.with(|shard| {
             shard.blocks.count_pending(0, size);
+            // It was counted as a free long ago, and a request that is short must hear of it now.
+            shard.handovers += 1;
             shard.free_behind(chunk, size, users)
         });
         self.finish_free(shard, then);

@@ -132,6 +132,25 @@ fn memory_that_is_borrowed_under_a_waiting_thread_is_found_again() {
 }
 
 #[test]
+fn so_is_a_guarded_block_that_another_thread_hands_to_the_pool() {
+    let runtime = mock::Device::new().builder().limit(mib(32)).guard(true).build().unwrap();
+    let ([owner, reader, busy, starved], pool) =
+        ([(); 4].map(|()| runtime.stream().unwrap()), runtime.private_pool().unwrap());
+    let (large, small) = (owner.allocate(mib(24)).unwrap(), busy.allocate(mib(2)).unwrap());
+    let [reading, working] = [&reader, &busy].map(|stream| queue(stream).hold());
+    reader.mark_use(large).unwrap();
+    [large, small].into_iter().for_each(|addr| free(&runtime, addr));
+    std::thread::scope(|scope| {
+        let waiter = scope.spawn(|| pool.allocate(&starved, mib(16)));
+        std::thread::sleep(Duration::from_millis(50));
+        drop(reading);
+        reader.synchronize().unwrap();
+        drop(working);
+        assert_eq!(waiter.join().unwrap().map(drop), Ok(()));
+    });
+}
+
+#[test]
 fn an_aligned_region_takes_no_padding_unless_it_must() {
     let stream = mock::Device::new()
         .builder()
