@@ -7,7 +7,8 @@ const HEADER: &str = "Action,Pointer,Size,Stream\n";
 
 const LIFETIMES: &str = "start,end,size\n";
 const PROFILE: &str = r#"{"deviceProperties":[{"id":0,"totalGlobalMem":4096}],"traceEvents":["#;
-const RECORDING: &str = "tightfit recording\t1\nlibrary\t1\t0\t0\tjob\ncode\t1\t1\t9\nstack\t1\t1\n";
+const RECORDING: &str =
+    "tightfit recording\t1\nlibrary\t1\t0\t0\tjob\ncode\t1\t1\t9\nstack\t1\t1\n";
 /// The parts of errors. `@` is a size and `#` a number.
 const PHRASES: [&str; 16] = [
     "Tried to allocate @. GPU # has a total capacity of @ of which @ is free. ",
@@ -76,8 +77,13 @@ fn phrase(bytes: &[u8]) -> String {
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     type Part = fn(&[u8]) -> String;
-    let kinds: [(_, _, Part); 5] =
-        [(HEADER, 2, row), (LIFETIMES, 2, lifetime), (PROFILE, 4, event), ("", 5, phrase), (RECORDING, 3, recorded)];
+    let kinds: [(_, _, Part); 5] = [
+        (HEADER, 2, row),
+        (LIFETIMES, 2, lifetime),
+        (PROFILE, 4, event),
+        ("", 5, phrase),
+        (RECORDING, 3, recorded),
+    ];
     let (start, width, part) = kinds[bytes.len() % 5];
     readers::check(&[start.as_bytes(), bytes].concat());
     let parts: String = bytes.chunks_exact(width).map(part).collect();
