@@ -43,11 +43,11 @@ install() {
 check() (
     use_tools
     cargo fmt --manifest-path python/Cargo.toml --check
-    cargo clippy --quiet --manifest-path python/Cargo.toml --locked -- -D warnings
     ruff check --quiet python
     ruff format --check --quiet python
     (cd python && mypy --cache-dir "$root/target/mypy-python" tightfit benches examples)
-    wheel "$scratch/wheel" dev
+    # It is linted as it is built.
+    RUSTC_WORKSPACE_WRAPPER=clippy-driver RUSTFLAGS="-D warnings" wheel "$scratch/wheel" dev
     install "$scratch/wheel"
     cd "$scratch"
     python3 -m mypy.stubtest tightfit._native --mypy-config-file "$root/python/pyproject.toml"

@@ -2,7 +2,7 @@
 # Builds tests/firmware, runs it on QEMU's Cortex-M4, and compares its decoded defmt log with the
 # expected one. It fetches defmt-print and, on Debian, QEMU into target/ci-tools if they are missing.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 tools=$PWD/target/ci-tools
 export PATH=$PATH:$tools/bin:$tools/qemu/usr/bin CARGO_TARGET_DIR=target/firmware DEFMT_LOG=info
 
@@ -17,7 +17,6 @@ command -v qemu-system-arm >/dev/null || {
 }
 
 manifest=(--locked --manifest-path tests/firmware/Cargo.toml)
-scripts/bare-metal.sh clippy "${manifest[@]}" -- -D warnings
 scripts/bare-metal.sh build "${manifest[@]}"
 elf=$CARGO_TARGET_DIR/thumbv7em-none-eabihf/debug/tightfit-firmware
 libraries=("$tools"/qemu/{usr/,}lib/"$(uname -m)"-linux-gnu)
