@@ -1,4 +1,4 @@
-//! tightfit on a Cortex-M4 with no operating system. `scripts/firmware.sh` runs it under QEMU, and
+//! tightfit on a Cortex-M4 with no operating system. `scripts/long.sh firmware` runs it under QEMU, and
 //! compares its log with `expected.txt`.
 #![no_std]
 #![no_main]
