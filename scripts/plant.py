@@ -247,11 +247,13 @@ def failures(tests: str) -> list[str]:
     subprocess.run(
         [*command, "--quiet", "--no-run"], cwd=COPY, env=os.environ | settings, check=True
     )
+    # `timeout` ends the programs that the tests have started too.
+    command = ["timeout", "120" if tests == "run" else "900", *command]
     done = subprocess.run(
         command, cwd=COPY, env=os.environ | settings, capture_output=True, text=True, check=False
     )
     named = re.findall(r"^test (\S+) \.\.\. FAILED", done.stdout, re.MULTILINE)
-    return named or (["an abort"] if done.returncode else [])
+    return named or (["an abort or a hang"] if done.returncode else [])
 
 
 def main() -> None:
