@@ -1,5 +1,6 @@
 //! What an array holds, and how many along each axis.
 
+use alloc::boxed::Box;
 use core::fmt;
 
 use bytemuck::Pod;
@@ -7,6 +8,7 @@ use bytemuck::Pod;
 use crate::base::error::{Error, Result};
 
 const MAX_RANK: usize = 16;
+const INLINE_RANK: usize = 4;
 
 /// The type of an array's elements. It displays like `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -74,8 +76,30 @@ elements!(float8::F8E4M3 => F8E4M3, float8::F8E5M2 => F8E5M2);
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Shape {
     element: ElementType,
-    dims: heapless::Vec<usize, MAX_RANK>,
+    dims: Dims,
     len: usize,
+}
+
+/// An array moves dozens of times on its way through a queue, so only the common ranks are inline.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Dims {
+    Inline(heapless::Vec<usize, INLINE_RANK, u8>),
+    Boxed(Box<[usize]>),
+}
+
+impl Dims {
+    fn as_slice(&self) -> &[usize] {
+        match self {
+            Self::Inline(dims) => dims,
+            Self::Boxed(dims) => dims,
+        }
+    }
+}
+
+impl fmt::Debug for Dims {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.as_slice().fmt(f)
+    }
 }
 
 impl Shape {
@@ -88,7 +112,11 @@ impl Shape {
         let len = len
             .filter(|len| *len <= isize::MAX as usize / element.size() as usize)
             .ok_or_else(|| bad("overflow"))?;
-        let dims = heapless::Vec::from_slice(dims).map_err(|_| bad("are more than 16"))?;
+        let dims = match heapless::Vec::from_slice(dims) {
+            Ok(few) => Dims::Inline(few),
+            Err(_) if dims.len() <= MAX_RANK => Dims::Boxed(dims.into()),
+            Err(_) => return Err(bad("are more than 16")),
+        };
         Ok(Self { element, dims, len })
     }
 
@@ -104,7 +132,7 @@ impl Shape {
 
     /// Its dimensions, outermost first.
     pub fn dims(&self) -> &[usize] {
-        &self.dims
+        self.dims.as_slice()
     }
 
     /// The number of elements.

@@ -1,5 +1,6 @@
 //! The queue from the host to the device.
 
+use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ops::{Deref, DerefMut};
@@ -32,13 +33,13 @@ pub struct Infeed<L = ()>(Arc<Feed<(Item, L)>>);
 type Finish<L, T> = fn(Option<DeviceValue>, L) -> T;
 const HAS_VALUE: &str = "an item brings a value or is given one";
 
-#[expect(
-    clippy::large_enum_variant,
-    reason = "a queue holds few, and a box would cost each an allocation"
-)]
 enum Item {
     Small(HostValue),
-    Large { value: DeviceValue, staging: Vec<HostBuffer<u8>> },
+    /// Boxed, so that small items do not pay for its size each time they move.
+    Large {
+        value: Box<DeviceValue>,
+        staging: Vec<HostBuffer<u8>>,
+    },
 }
 
 impl Item {
@@ -105,7 +106,7 @@ impl<L: Send + 'static> Infeed<L> {
                     })?;
                 }
                 stream.record();
-                Item::Large { value: target, staging }
+                Item::Large { value: target.into(), staging }
             };
             let item = (item, label.take().ok_or(Error::AlreadyTaken)?);
             Poll::Ready(room.commit(item, |item| item).map_err(|(error, _)| error))
@@ -214,26 +215,24 @@ impl<L: Send + 'static> Infeed<L> {
             stream.shared.pool.observe(stream.timeline.refuse_capture())?;
             let made = consume(&mut front.item().0)?;
             let reached = stream.timeline.fence();
-            // A small item's pinned memory comes out too, so that it is dropped outside the lock.
-            let (label, (own, needs_event, _host)) =
-                front.take(|(item, label), State { ring, backlog, .. }| {
-                    (
-                        label,
-                        match item {
-                            Item::Small(host) => {
-                                ring.release(host.size());
-                                (None, backlog.add_small(reached, host.size()), Some(host))
-                            }
-                            Item::Large { value, staging } => {
-                                backlog.add_large(Taken { reached, bytes: value.size(), staging });
-                                (Some(value), true, None)
-                            }
-                        },
-                    )
+            let (needs_event, (item, label)) =
+                front.take(|(item, _), State { ring, backlog, .. }| match item {
+                    Item::Small(host) => {
+                        ring.release(host.size());
+                        backlog.add_small(reached, host.size())
+                    }
+                    Item::Large { value, staging } => {
+                        let staging = core::mem::take(staging);
+                        backlog.add_large(Taken { reached, bytes: value.size(), staging });
+                        true
+                    }
                 });
             // Now, so that a producer does not also wait for the work that uses the item.
             needs_event.then(|| stream.record());
-            Poll::Ready(Ok(finish(own.or(made), label)))
+            Poll::Ready(Ok(match item {
+                Item::Small(_) => finish(made, label),
+                Item::Large { value, .. } => finish(Some(*value), label),
+            }))
         })
     }
 
@@ -317,7 +316,8 @@ impl<L> Slot<'_, L> {
         }
         let build = |host: HostValue| match target {
             Some(value) => {
-                Item::Large { value, staging: host.into_arrays().map(|a| a.bytes).collect() }
+                let staging = host.into_arrays().map(|a| a.bytes).collect();
+                Item::Large { value: Box::new(value), staging }
             }
             None => Item::Small(host),
         };

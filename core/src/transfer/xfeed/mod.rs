@@ -147,14 +147,14 @@ impl<T> Front<'_, T> {
     }
 
     /// Keeps the item. `keep` runs under the lock, and settles what becomes of its room.
-    fn take<R>(mut self, keep: impl FnOnce(T, &mut State<T>) -> R) -> R {
-        let item = self.item.take().expect("taking the item consumes the guard");
+    fn take<R>(mut self, keep: impl FnOnce(&mut T, &mut State<T>) -> R) -> (R, T) {
+        let mut item = self.item.take().expect("taking the item consumes the guard");
         let (result, hook) = self.feed.change(|state| {
             state.ring.check_in(None);
-            (keep(item, state), state.on_empty.clone().filter(|_| state.ring.len() == 0))
+            (keep(&mut item, state), state.on_empty.clone().filter(|_| state.ring.len() == 0))
         });
         hook.inspect(|hook| outside(&**hook));
-        result
+        (result, item)
     }
 }
 

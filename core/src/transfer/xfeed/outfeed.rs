@@ -88,8 +88,5 @@ impl<L: Send + 'static> Outfeed<L> {
 }
 
 fn take<L>(front: Front<'_, Item<L>>) -> Item<L> {
-    front.take(|item, state| {
-        state.ring.release(item.value.size());
-        item
-    })
+    front.take(|item, state| state.ring.release(item.value.size())).1
 }
