@@ -129,27 +129,26 @@ def measure(command: list[str], cap: int = resource.RLIM_INFINITY) -> Run:
 
 
 def long_logs(command: str, names: list[str], lengths: list[int], folder: str) -> None:
-    print(
-        "| Log | Rows | Command | Wall s | CPU s | Million rows a CPU second | Peak MiB | Page kB |"
-    )
-    print("|---" * 8 + "|")
+    print(f"| CPU s / peak MiB | {' | '.join(names)} | The page, kB |")
+    print("|---" * (len(names) + 2) + "|")
     log, page = Path(folder, "log.csv"), Path(folder, "page.html")
     options = {"replay": ["--device=mock", "--passes=1"], "explain": [f"--html={page}"]}
     for job, rows in itertools.product([training, leaking, hoarding], lengths):
         write(log, job, rows)
+        cells = []
         for name in names:
             run = measure([command, name, str(log), "--no-limits", *options.get(name, [])])
             if run.status:
                 raise SystemExit(f"{name} failed: {run.last_words}")
-            size = f"{page.stat().st_size / 1e3:.0f}" if name == "explain" else ""
-            figures = f"{run.wall:.1f} | {run.cpu:.1f} | {rows / run.cpu / 1e6:.2f} | {run.mib:.0f}"
-            print(f"| {job.__name__} | {rows:,} | {name} | {figures} | {size} |", flush=True)
+            cells.append(f"{run.cpu:.1f} / {run.mib:.0f}")
+        size = f"{page.stat().st_size / 1e3:.0f}" if "explain" in names else ""
+        print(f"| {job.__name__}, {rows:,} rows | {' | '.join(cells)} | {size} |", flush=True)
 
 
 def worst_files(command: str, names: list[str], chosen: list[str], folder: str) -> None:
-    print("| File | Command | Status | Wall s | CPU s | Peak MiB | Last words |")
-    print("|---" * 7 + "|")
-    path, is_sound = Path(folder, "file"), True
+    print("| Worst files | Status | Wall s | CPU s | Peak MiB | Last words |")
+    print("|---" * 6 + "|")
+    path, runs = Path(folder, "file"), []
     for title, make in WORST.items():
         if chosen and not any(words in title for words in chosen):
             continue
@@ -157,10 +156,14 @@ def worst_files(command: str, names: list[str], chosen: list[str], folder: str) 
         for name in names:
             device = ["--device=mock"] if name == "replay" else []
             run = measure([command, name, str(path), *device], CAP)
-            is_sound &= run.status in (0, 1, 2) and run.cpu < 60
+            runs.append(run)
             figures = f"{run.wall:.1f} | {run.cpu:.1f} | {run.mib:.0f} | {run.last_words}"
-            print(f"| {title} | {name} | {run.status} | {figures} |", flush=True)
-    if not is_sound:
+            print(f"| {title}: {name} | {run.status} | {figures} |", flush=True)
+    if not runs:
+        raise SystemExit(f"no file has such a title: there are {', '.join(WORST)}")
+    cpu, mib = max(run.cpu for run in runs), max(run.mib for run in runs)
+    print(f"| The most | | | {cpu:.1f} | {mib:.0f} | |")
+    if cpu >= 60 or any(run.status not in (0, 1, 2) for run in runs):
         raise SystemExit("a command crashed, or took more than a minute")
 
 

@@ -101,7 +101,9 @@ fn pinned(runtime: &Runtime, bare: &Bare) {
 
 /// Four different arrays in a row, so that none is still in the processor's own caches.
 fn pageable(runtime: &Runtime, bare: &Bare) {
-    println!("\n| Pageable, GB/s | tightfit | driver | times |\n|---|---|---|---|");
+    println!(
+        "\n| Pageable, GB/s | tightfit | driver | the bus | share of the bus |\n|---|---|---|---|---|"
+    );
     let stream = runtime.stream().unwrap();
     for len in [64 * MIB, 256 * MIB, 1024 * MIB] {
         let [mut own, mut other] = [(); 2].map(|()| [1, 2, 3, 4].map(|byte| vec![byte; len]));
@@ -119,18 +121,17 @@ fn pageable(runtime: &Runtime, bare: &Bare) {
                     bare.wait();
                 })
             },
+            &mut || timed(|| ((0..4).for_each(|_| bare.upload(len, None)), bare.wait()).1),
         ]);
         let down = race([
             &mut || timed(|| own.iter_mut().for_each(|host| stream.read(host, &buffer).unwrap())),
             &mut || timed(|| other.iter_mut().for_each(|host| bare.download(len, Some(host)))),
+            &mut || timed(|| ((0..4).for_each(|_| bare.download(len, None)), bare.wait()).1),
         ]);
         for (name, times) in [("up", up), ("down", down)] {
-            let [ours, theirs] = times.map(|seconds| 4.0 * len as f64 / seconds / 1e9);
-            println!(
-                "| {} MiB {name} | {ours:.1} | {theirs:.1} | {:.1} |",
-                len / MIB,
-                ours / theirs
-            );
+            let [ours, theirs, bus] = times.map(|seconds| 4.0 * len as f64 / seconds / 1e9);
+            let (size, share) = (len / MIB, 100.0 * ours / bus);
+            println!("| {size} MiB {name} | {ours:.1} | {theirs:.1} | {bus:.1} | {share:.0}% |");
         }
     }
 }
@@ -250,9 +251,8 @@ fn host_reads(runtime: &Runtime) {
     };
     let [pinned, plain] =
         race([&mut || sum(&downloaded), &mut || sum(&plain)]).map(|s| (512 * MIB) as f64 / s / 1e9);
-    println!(
-        "\nSumming a downloaded pinned buffer: {pinned:.1} GB/s. Summing a Vec: {plain:.1} GB/s."
-    );
+    println!("\n| Reading on one thread | GB/s |\n|---|---|");
+    println!("| Downloaded pinned memory | {pinned:.1} |\n| A `Vec` | {plain:.1} |");
 }
 
 type Part<'a> = &'a dyn Fn(&Runtime);

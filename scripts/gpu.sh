@@ -16,6 +16,7 @@
 # The rest need a GPU with 80 GB to itself, and no Rust. `test` also needs cuBLAS, cc and
 # compute-sanitizer, `allocator`, `growing` and `c10` g++, nvcc and PyTorch, `capi` nvcc, `transfers` JAX, and `python`
 # and `overflow` what scripts/python.sh lists. `alone` is `allocator` without the peers, and needs nothing.
+# `scaling` and `logs` need no GPU.
 # `growable` needs NVRTC. `run` needs nvcc, compute-sanitizer, PyTorch, JAX, CuPy, numba and pip's cuDNN.
 # `torch` drives the allocator through each version of PyTorch, and needs only pytest and its plugins.
 # $REPEATS (default 3) is the runs behind each median of `python`.
@@ -174,8 +175,17 @@ run() {
     python3 benches/run/check.py --kit "$kit/run" "${options[@]}" | record run
 }
 
+processor() {
+    lscpu | sed -n 's/^Model name: *//p'
+}
+
 scaling() {
-    "$kit"/benches/scaling-* | record scaling "The mock, on $(lscpu | sed -n 's/^Model name: *//p')"
+    "$kit"/benches/scaling-* | record scaling "The mock, on $(processor)"
+}
+
+logs() {
+    python3 benches/explain.py --command "$kit/bin/tightfit" | record logs "$(processor)"
+    python3 benches/explain.py --command "$kit/bin/tightfit" --worst | record logs "$(processor)"
 }
 
 transfers() {
@@ -202,7 +212,7 @@ python() {
     scripts/python.sh bench | record python
 }
 
-everything=(build test capi run verify sanitize soak allocator growing scaling transfers guards growable torch c10 overflow python)
+everything=(build test capi run verify sanitize soak allocator growing scaling logs transfers guards growable torch c10 overflow python)
 known=("${everything[@]}" build-allocator build-candle build-capi build-peers build-run build-torch build-wheel alone)
 stages=()
 while [ $# -gt 0 ] && [ "$1" != -- ]; do

@@ -38,6 +38,11 @@ impl Lowest {
         Self { percent: HIGHEST_PERCENT + 1, stop: Some(Stop::OutOfMemory) }
     }
 
+    /// As a multiple of the peak, if the search found it.
+    fn times(self) -> Option<f64> {
+        self.stop.is_none().then_some(self.percent as f64 / 100.0)
+    }
+
     fn is_at_most(self, other: Self) -> Option<bool> {
         match (self.stop, other.stop) {
             (None, _) if self.percent <= other.percent => Some(true),
@@ -57,16 +62,31 @@ impl fmt::Display for Lowest {
     }
 }
 
-pub fn limits(bench: &mut Bench<'_>, judge: &mut Judge, workloads: &[&Workload]) -> Result<()> {
+pub fn limits(
+    bench: &mut Bench<'_>,
+    judge: &mut Judge,
+    traces: &[Workload],
+    jobs: &[Workload],
+) -> Result<()> {
     let all = [OURS, EXPANDABLE, TORCH];
     let names = bench.enter(if bench.options.every_peer { &all } else { &all[..2] })?;
     let title = "The lowest limit under which one pass completes / peak requested";
     table::begin(title, &names, &["<= expandable's"]);
-    for workload in workloads {
+    let mut row = |workload: &Workload| {
         let found: Vec<_> =
             names.iter().map(|name| Lowest::search(bench, name, workload)).collect();
         let verdict = judge.verdict(found.get(1).and_then(|peer| found[0].is_at_most(*peer)));
         table::row(&workload.name, found.iter().map(Lowest::to_string).chain([verdict]));
+        found
+    };
+    let rows = Vec::from_iter(traces.iter().map(&mut row));
+    if !rows.is_empty() {
+        let mean = |column: usize| {
+            let logs = rows.iter().map(|row| row[column].times().map(f64::ln));
+            table::number(logs.sum::<Option<f64>>().map(|sum| (sum / rows.len() as f64).exp()), 2)
+        };
+        table::row("geometric mean of the traces", (0..names.len()).map(mean).chain(["".into()]));
     }
+    jobs.iter().for_each(|job| drop(row(job)));
     Ok(())
 }

@@ -169,9 +169,7 @@ fn run(options: &Options) -> Result<()> {
             Part::Weights => passes::weights(bench, judge),
             Part::Trim => passes::trim(bench, judge),
             Part::Threads => passes::threads(bench, judge, &trace("llama-generate", 1)?),
-            Part::Limits => {
-                limits::limits(bench, judge, &Vec::from_iter(traces.iter().chain(&jobs)))
-            }
+            Part::Limits => limits::limits(bench, judge, &traces, &jobs),
         }?;
         println!("\n{part:?} took {:.1} s.", start.elapsed().as_secs_f64());
     }

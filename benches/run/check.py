@@ -173,7 +173,7 @@ def check(arguments: argparse.Namespace, folder: Path, threads: ThreadPoolExecut
     if tests:
         tests.run(alone=False)
     if results:
-        columns = "Program | Plain | Limit of 4 GiB, with a report | Overflow at 10% short"
+        columns = "Results | Plain | Limit of 4 GiB, with a report | Overflow at 10% short"
         tables.show("Results", columns, (row.result() for row in results))
     wait(builds.values())
     wait(side for each in comparisons for side in each.pair)
@@ -184,12 +184,14 @@ def check(arguments: argparse.Namespace, folder: Path, threads: ThreadPoolExecut
         tests.run(alone=True)
         tables.show("Tests", "Test | Result", tests.rows())
     if "costs" in parts:
-        columns = "Program | ms a round | with tightfit | share | at most | MiB | with tightfit"
+        columns = (
+            "Costs | ms a round | ms with tightfit | Share | At most | MiB | MiB with tightfit"
+        )
         tables.show(
             "Time, and the process's GPU memory", columns, map(Comparison.costs, comparisons)
         )
     if sharing:
-        tables.show("Two JAX programs", "Run | Result", sharing.rows())
+        tables.show("Two JAX programs", "Two JAX programs | Result", sharing.rows())
     if "profile" in parts:
         try:
             return profile(setting, arguments.keep) and tables.is_right

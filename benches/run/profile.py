@@ -222,7 +222,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(arguments.command, Path(folder), arguments.planted, arguments.seconds)
         rows = bench.table()
-        print("| | Found | Beside | |", "|---|---|---|---|", *rows, sep="\n")
+        print("| The profile | Found | Beside | Verdict |", "|---|---|---|---|", *rows, sep="\n")
         for note in bench.notes:
             print(f"\n```text\n{note.strip()}\n```")
         if arguments.keep:

@@ -51,10 +51,10 @@ def main() -> None:
         sources = [random.integers(256, size=size, dtype=numpy.uint8) for _ in range(SOURCES)]
         rounds = [[seconds_a_batch(way, sources, count) for way in WAYS] for _ in range(1 + ROUNDS)]
         times = [median(column) for column in zip(*rounds[1:], strict=True)]
-        cells = [f"{one * 1e6:.1f} µs, {size / one / 1e9:.1f} GB/s" for one in times]
+        cells = [f"{one * 1e6:.1f} / {size / one / 1e9:.1f}" for one in times]
         rows[name] = [*cells, f"{times[1] / times[0]:.2f}"]
         print(name, rows[name], file=sys.stderr, flush=True)
-    table("Batch", [*WAYS, "pin + non_blocking / prefetch"], rows)
+    table("A batch, µs / GB/s", [*WAYS, "times as fast as pinning"], rows)
 
 
 if __name__ == "__main__":

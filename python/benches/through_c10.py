@@ -115,7 +115,8 @@ def main() -> None:
         rounds = [{name: run(name, library) for name in ALLOCATORS} for _ in range(options.repeats)]
     ours, *peers = show("ns per operation", rounds, "ns", 1)
     share = ours / min(peers)
-    print(f"{share:.2f} of the faster peer's time: {'holds' if share <= TARGET else 'FAILS'}\n")
+    cells = [f"{share:.2f}", "holds" if share <= TARGET else "FAILS"]
+    table("Share of the faster peer's time", [OURS, f"<= {TARGET}"], {"geometric mean": cells})
     show("Peak reserved / peak requested", rounds, "memory", 3)
     show("ns for `torch.empty` and its free", rounds, "python", 0)
 

@@ -2,7 +2,7 @@
 
 use tightfit::{ByteSize, gib};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Limits {
     /// After unpacking.
     pub bytes: u64,
@@ -19,7 +19,7 @@ impl Limits {
 
     pub fn check_size(&self, bytes: u64) -> Result<(), String> {
         if bytes > self.bytes {
-            return Err(passed("the file holds", ByteSize(self.bytes)));
+            return Err(self.passed("the file holds", ByteSize(self.bytes)));
         }
         Ok(())
     }
@@ -27,13 +27,35 @@ impl Limits {
     /// `what` is a plural, such as "lines".
     pub fn check_count(&self, count: usize, what: &str) -> Result<(), String> {
         if count > self.lines as usize {
-            return Err(passed("the file has", format_args!("{} {what}", self.lines)));
+            return Err(self.passed("the file has", format_args!("{} {what}", self.lines)));
         }
         Ok(())
+    }
+
+    /// The words for one of these limits.
+    pub fn passed(&self, subject: &str, limit: impl std::fmt::Display) -> String {
+        match *self {
+            Self::LIFTED => {
+                format!("{subject} more than {limit}, which is the most that can be read")
+            }
+            _ => passed(subject, limit),
+        }
     }
 }
 
 /// The words for any limit that the user can lift.
 pub fn passed(subject: &str, limit: impl std::fmt::Display) -> String {
     format!("{subject} more than the limit of {limit}, which --no-limits lifts")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Limits;
+
+    #[test]
+    fn the_flag_is_advised_only_where_it_would_help() {
+        let why = |limits: Limits| limits.check_count(usize::MAX, "lines").unwrap_err();
+        assert!(why(Limits::STANDARD).ends_with("30000000 lines, which --no-limits lifts"));
+        assert!(why(Limits::LIFTED).ends_with("lines, which is the most that can be read"));
+    }
 }

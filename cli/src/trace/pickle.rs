@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use tightfit::ByteSize;
 
-use super::{Limits, passed};
+use super::Limits;
 
 /// Of containers that are being filled. A snapshot nests seven deep.
 const MAX_NESTING: usize = 100;
@@ -295,7 +295,8 @@ impl<R: Read> Machine<R> {
             }
             self.footprint += size_of::<u32>() as u64;
             if self.footprint > self.limits.footprint {
-                return Err(passed("the pickle's objects take", ByteSize(self.limits.footprint)));
+                let most = ByteSize(self.limits.footprint);
+                return Err(self.limits.passed("the pickle's objects take", most));
             }
         }
         // Reading on to the end also checks gzip's checksum.

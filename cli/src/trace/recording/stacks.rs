@@ -8,7 +8,7 @@ use tightfit::ByteSize;
 use super::row::{Row, quoted};
 use crate::trace::sites::Sites;
 use crate::trace::stack::{Frame, Library, Symbol, Symbols};
-use crate::trace::{Limits, Mark, SiteId, Trace, passed};
+use crate::trace::{Limits, Mark, SiteId, Trace};
 
 /// Of functions that are inlined at one address.
 const MAX_INLINED: usize = 64;
@@ -87,7 +87,7 @@ impl Stacks {
         }
         // The trace itself needs the rest.
         match limits.footprint / 4 {
-            most if self.footprint > most => Err(passed("the stacks take", ByteSize(most))),
+            most if self.footprint > most => Err(limits.passed("the stacks take", ByteSize(most))),
             _ => Ok(()),
         }
     }
