@@ -8,6 +8,8 @@
 constexpr int BATCH = 64, CHANNELS = 64, SIDE = 112;
 constexpr size_t VALUES = size_t{BATCH} * CHANNELS * SIDE * SIDE;
 constexpr auto ALGORITHM = CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM;
+// With channels first, cuDNN sizes its workspace by the GPU's memory, and so never needs overflow.
+constexpr auto LAYOUT = CUDNN_TENSOR_NHWC;
 
 struct Job {
     float *input = upload_pattern(VALUES), *weights = upload_pattern(CHANNELS * CHANNELS * 9);
@@ -20,10 +22,10 @@ struct Job {
     Job() {
         CHECK(cudnnCreate(&cudnn));
         CHECK(cudnnCreateTensorDescriptor(&images));
-        CHECK(cudnnSetTensor4dDescriptor(images, CUDNN_TENSOR_NCHW, CUDNN_DATA_FLOAT, BATCH, CHANNELS,
+        CHECK(cudnnSetTensor4dDescriptor(images, LAYOUT, CUDNN_DATA_FLOAT, BATCH, CHANNELS,
                                          SIDE, SIDE));
         CHECK(cudnnCreateFilterDescriptor(&filter));
-        CHECK(cudnnSetFilter4dDescriptor(filter, CUDNN_DATA_FLOAT, CUDNN_TENSOR_NCHW, CHANNELS,
+        CHECK(cudnnSetFilter4dDescriptor(filter, CUDNN_DATA_FLOAT, LAYOUT, CHANNELS,
                                          CHANNELS, 3, 3));
         CHECK(cudnnCreateConvolutionDescriptor(&convolution));
         CHECK(cudnnSetConvolution2dDescriptor(convolution, 1, 1, 1, 1, 1, 1, CUDNN_CROSS_CORRELATION,

@@ -39,6 +39,9 @@ def sorting(cupy: Any) -> Round:  # noqa: ANN401
 def allocating(cuda: Any) -> Round:  # noqa: ANN401
     """Blurs the last window of a large table, into a new array each time."""
     length, window = 1 << 28, 1 << 22
+    # numba-cuda 0.30 asks for a name that NumPy 2.5 has dropped.
+    numpy = vars(import_module("numpy"))
+    numpy.setdefault("row_stack", numpy["vstack"])
 
     def fill(table: Any) -> None:  # noqa: ANN401
         at = cuda.grid(1)
