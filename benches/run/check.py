@@ -25,13 +25,8 @@ from child import MIB, Child, elapsed, gpu_memory
 from compare import PATIENCE, Comparison, Setting, rounds, settled
 
 PARTS = ["tests", "results", "costs", "sharing", "profile"]
-# Two read the driver's free memory, which other processes would change. The third waits for the
-# GPU a thousand times, and would sit out their turns each time.
-ALONE = (
-    "freed_memory_counts_as_free",
-    "the_end_of_a_context_frees_everything",
-    "each_thread_has_a_default_stream_of_its_own",
-)
+# They read the driver's free memory, which other processes would change.
+ALONE = ("freed_memory_counts_as_free", "the_end_of_a_context_frees_everything")
 GIB = 1024 * MIB
 
 

@@ -98,6 +98,8 @@ static void *use_own_stream(void *context) {
         OK(cuMemFreeAsync_ptsz(block, NULL));
         OK(cuMemFree_v2(round ? 0 : plain(1000)));
     }
+    /* Driver 580 alone hangs at the end of a thread whose free is unfinished. */
+    if (!has_tightfit()) OK(cuStreamSynchronize(PER_THREAD));
     return NULL;
 }
 
