@@ -216,11 +216,14 @@ impl Python {
                 Identity::Serial(at) => field(code, at),
                 Identity::Lines { first, table } => {
                     let table: usize = field(code, table);
-                    let bytes = (0..field::<usize>(table, 16).min(32)).map(|at| 32 + at);
+                    let (len, mut start) = (field::<usize>(table, 16), [0u64; 4]);
+                    let from = (table + 32) as *const u8;
+                    from.copy_to_nonoverlapping(start.as_mut_ptr().cast(), len.min(32));
                     let names = [self.layout.file, self.layout.name].map(|at| field(code, at));
-                    let all = bytes.map(|at| field::<u8>(table, at).into()).chain(names);
-                    let mix =
-                        |sum: u64, word: u64| (sum ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+                    let all = start.into_iter().chain(names);
+                    let mix = |sum: u64, word: u64| {
+                        (sum.rotate_left(32) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+                    };
                     (all.fold(field::<u32>(code, first).into(), mix) >> 32) as u32
                 }
             }

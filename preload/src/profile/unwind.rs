@@ -1,7 +1,8 @@
 //! The return addresses on the calling thread's stack.
 //!
 //! The C library's unwinder decodes each frame's table anew, which takes longer than a PyTorch
-//! operator does. This one remembers the rule for each address, and reads nothing outside the stack.
+//! operator does. This one remembers the rule for each address and the outcome of each walk, and reads
+//! nothing outside the stack.
 
 use std::arch::asm;
 use std::mem::MaybeUninit;
@@ -13,22 +14,37 @@ use framehop::{
     CacheNative, ExplicitModuleSectionInfo, FrameAddress, MayAllocateDuringUnwind, Module,
     UnwindRegsNative, Unwinder as _, UnwinderNative,
 };
+use hashbrown::HashMap;
 
 use super::loaded::Loaded;
 
 const MAX_FRAMES: usize = 128;
 /// A cache holds 509 rules and a training step needs thousands, so addresses are spread over many.
 const CACHES: usize = 64;
+/// How many walks are remembered from one start, and from how many starts.
+const MAX_WALKS: usize = 32;
+const MAX_STARTS: usize = 1024;
+
+/// A walk that starts with the same registers, and finds the same in these words, has the same outcome.
+/// Comparing them is faster than walking, as no read has to wait for another.
+#[derive(Default)]
+struct Walk {
+    /// Each with its place on the stack: the return addresses, and all that may be frame pointers.
+    words: Vec<(u64, u64)>,
+    addresses: Vec<u64>,
+}
 
 pub struct Unwinder {
     tables: UnwinderNative<&'static [u8], MayAllocateDuringUnwind>,
     caches: Vec<CacheNative<MayAllocateDuringUnwind>>,
+    /// By the stack pointer, and by where they were to end.
+    walks: HashMap<(u64, u64), Vec<Walk>>,
 }
 
 impl Default for Unwinder {
     fn default() -> Self {
         let caches = (0..CACHES).map(|_| Default::default()).collect();
-        Self { tables: Default::default(), caches }
+        Self { tables: Default::default(), caches, walks: HashMap::new() }
     }
 }
 
@@ -74,7 +90,7 @@ fn registers(stack: &Range<u64>) -> (u64, UnwindRegsNative) {
 impl Unwinder {
     /// To be called whenever the list has changed, before the next walk.
     pub fn learn(&mut self, all: &[Loaded]) {
-        self.tables = Default::default();
+        (self.tables, self.walks) = Default::default();
         for Loaded { addresses, bias, tables, .. } in all {
             let Some([index, frames]) = tables else { continue };
             let in_file =
@@ -106,19 +122,66 @@ impl Unwinder {
             return;
         }
         let live = registers.sp()..stack.end - 7;
-        let mut read = |at: u64| match live.contains(&at) && at.is_multiple_of(8) {
+        let read = |at: u64| match live.contains(&at) && at.is_multiple_of(8) {
             // SAFETY: it is an aligned word in the part of this thread's stack that is in use.
             true => Ok(unsafe { (at as *const u64).read_volatile() }),
             false => Err(()),
         };
-        let mut frame = FrameAddress::from_instruction_pointer(pc);
+        if self.walks.len() > MAX_STARTS {
+            self.walks.clear();
+        }
+        let walks = self.walks.entry((live.start, end.start)).or_default();
+        let is_same = |walk: &&Walk| walk.words.iter().all(|&(at, word)| read(at) == Ok(word));
+        if let Some(known) = walks.iter().find(is_same) {
+            return addresses.extend_from_slice(&known.addresses);
+        }
+
+        let (mut walk, mut frame) = (Walk::default(), FrameAddress::from_instruction_pointer(pc));
+        let mut words = Vec::new();
         for _ in 0..MAX_FRAMES {
             let cache = &mut self.caches[frame.address() as usize / 4 % CACHES];
-            let caller = self.tables.unwind_frame(frame, &mut registers, cache, &mut read);
-            let caller = caller.ok().flatten().filter(|address| !end.contains(address));
-            let Some(caller) = caller.and_then(FrameAddress::from_return_address) else { return };
-            addresses.push(caller.address_for_lookup());
+            let mut note = |at| read(at).inspect(|&word| words.push((at, word)));
+            let caller = self.tables.unwind_frame(frame, &mut registers, cache, &mut note);
+            let caller = caller.ok().flatten();
+            // The rest are saved registers, which differ from call to call. The upper bits of a return
+            // address may be a signature.
+            let matters =
+                |word: u64| stack.contains(&word) || caller.is_none_or(|to| (to ^ word) << 16 == 0);
+            walk.words.extend(words.drain(..).filter(|&(_, word)| matters(word)));
+            let caller = caller.filter(|address| !end.contains(address));
+            let Some(caller) = caller.and_then(FrameAddress::from_return_address) else { break };
+            walk.addresses.push(caller.address_for_lookup());
             frame = caller;
         }
+        addresses.extend_from_slice(&walk.addresses);
+        walks.truncate(MAX_WALKS - 1);
+        walks.insert(0, walk);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::hint::black_box;
+
+    use super::{Loaded, Unwinder};
+
+    /// Each `ID` is a function of its own, and all have frames of one size.
+    #[inline(never)]
+    fn through<const ID: u64>(unwinder: &mut Unwinder) -> Vec<u64> {
+        let mut addresses = Vec::new();
+        unwinder.walk(&(0..0), &mut addresses);
+        black_box(ID);
+        addresses
+    }
+
+    #[test]
+    fn stacks_of_one_depth_are_told_apart_when_they_come_again() {
+        let mut unwinder = Unwinder::default();
+        unwinder.learn(&Loaded::all());
+        let callers = black_box([through::<1>, through::<2>].repeat(2));
+        let walks = Vec::from_iter(callers.iter().map(|caller| caller(&mut unwinder)));
+        assert!(walks[0].len() > 2 && walks[0][0] != walks[1][0]);
+        assert_eq!(walks[..2], walks[2..]);
+        assert_eq!(Vec::from_iter(unwinder.walks.values().map(Vec::len)), [2]);
     }
 }
