@@ -52,17 +52,17 @@ class Allocator final : public Interface {
   // Allocation.
 
   c10::DataPtr allocate(size_t size) override {
-    auto stream = c10::cuda::getCurrentCUDAStream();
+    auto stream = current_stream();
     void* block = blocks_.allocate(stream, size);
     return {block, block, release, stream.device()};
   }
 
   void* raw_alloc(size_t size) override {
-    return blocks_.allocate(c10::cuda::getCurrentCUDAStream(), size);
+    return blocks_.allocate(current_stream(), size);
   }
 
   void* raw_alloc_with_stream(size_t size, cudaStream_t handle) override {
-    auto stream = c10::cuda::getCurrentCUDAStream();
+    auto stream = current_stream();
     if (stream.stream() != handle) {
       stream = c10::cuda::getStreamFromExternal(handle, stream.device_index());
     }
@@ -309,7 +309,7 @@ class Allocator final : public Interface {
   }
 
   void copy_data(void* to, const void* from, size_t size) const override {
-    auto stream = c10::cuda::getCurrentCUDAStream();
+    auto stream = current_stream();
     C10_CUDA_CHECK(cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, stream));
   }
 
@@ -331,6 +331,12 @@ class Allocator final : public Interface {
   Streams& streams() { return blocks_.streams; }
 
  private:
+  // Asking the CUDA runtime for the current device takes longer than a warm request.
+  CUDAStream current_stream() const {
+    bool is_only_one = device_count_.load(std::memory_order_relaxed) == 1;
+    return c10::cuda::getCurrentCUDAStream(is_only_one ? 0 : -1);
+  }
+
   Pools& pools(DeviceIndex device) { return blocks_.devices[device].pools; }
 
   Pool live_pool(DeviceIndex device, MempoolId_t id) {
