@@ -137,16 +137,19 @@ fn pageable(runtime: &Runtime, bare: &Bare) {
 }
 
 /// Push, pop and drop, all counted. The bare side only enqueues, in bursts that its queue can hold.
+/// Beside that stands how long the GPU takes for such a copy, which no queue can beat.
 fn small_items(runtime: &Runtime, bare: &Bare) {
     const ITEMS: usize = 4096;
     const BURST: usize = 256;
-    println!("\n| 4 KiB items, µs each | tightfit | bare enqueue | times |\n|---|---|---|---|");
+    println!("\n| 4 KiB items, µs each | tightfit | bare enqueue | times | bare, until done |");
+    println!("|---|---|---|---|---|");
     let (stream, data) = (runtime.compute_stream().unwrap(), [1u8; 4096]);
     let item: Value<_> = Array::from_slice(&data, &[4096]).unwrap().into();
     let mut enqueue = || {
         let burst = || (timed(|| (0..BURST).for_each(|_| bare.upload(4096, None))), bare.wait()).0;
         (0..ITEMS / BURST).map(|_| burst()).sum()
     };
+    let mut finish = || timed(|| ((0..ITEMS).for_each(|_| bare.upload(4096, None)), bare.wait()).1);
     for (depth, threaded) in [(256, true), (64, true), (8, true), (64, false), (2, false)] {
         let infeed = Infeed::new(runtime).unwrap();
         infeed.set_bounds(depth, u64::MAX).unwrap();
@@ -162,10 +165,11 @@ fn small_items(runtime: &Runtime, bare: &Bare) {
                 stream.synchronize().unwrap();
             })
         };
-        let [ours, theirs] =
-            race([&mut ours, &mut enqueue]).map(|seconds| seconds * 1e6 / ITEMS as f64);
+        let [ours, theirs, done] = race([&mut ours, &mut enqueue, &mut finish])
+            .map(|seconds| seconds * 1e6 / ITEMS as f64);
         let threads = if threaded { "two threads" } else { "one thread" };
-        println!("| depth {depth}, {threads} | {ours:.2} | {theirs:.2} | {:.2} |", ours / theirs);
+        let times = ours / theirs;
+        println!("| depth {depth}, {threads} | {ours:.2} | {theirs:.2} | {times:.2} | {done:.2} |");
     }
 }
 

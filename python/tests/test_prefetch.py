@@ -18,7 +18,7 @@ from tightfit import _native, _prefetch
 
 PATIENCE = 60
 # Copied by one thread, copied by several, and uploaded early.
-SIZES = [16, 700_001, 3 << 20]
+SIZES = [16, 700_001, 9 << 20]
 each_size = pytest.mark.parametrize("size", SIZES)
 
 
@@ -408,7 +408,7 @@ def test_a_lost_device_ends_the_loop_with_its_error():
 def test_a_program_may_end_or_fork_in_the_middle(python, source):
     program = f"""if True:
         import itertools, os, signal, sys, threading, numpy, tightfit
-        batch = numpy.ones(3 << 20, "u1")
+        batch = numpy.ones(9 << 20, "u1")
         batches = tightfit.prefetch(itertools.chain([batch], {source}))
         kept = next(batches)
         if os.fork() == 0:

@@ -107,7 +107,8 @@ mod parking {
             if deadline.get_or_insert_with(|| Deadline::after(SPIN)).remaining().is_zero() {
                 return None;
             }
-            (0..16).for_each(|_| core::hint::spin_loop());
+            // A poll takes the lock that the other thread needs.
+            (0..64).for_each(|_| core::hint::spin_loop());
         }
     }
 

@@ -27,6 +27,10 @@ fn wanted(len: usize) -> usize {
     (len / SHARE).saturating_sub(1)
 }
 
+pub(super) fn count() -> usize {
+    threads().len()
+}
+
 /// Whether a copy of this length would get any help.
 pub(super) fn would_join(len: usize) -> bool {
     wanted(len) > 0 && !threads().is_empty()

@@ -3,6 +3,7 @@
 
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
+use core::slice::Chunks;
 
 use super::Direction;
 use crate::base::error::Result;
@@ -12,13 +13,16 @@ use crate::order::timeline::Fence;
 
 /// Large enough for the bus, and small enough that little is left when the host's last copy ends.
 const PIECE: usize = 1 << 20;
-/// The bus rests for a fifth of a `PIECE`'s time between copies. So an upload that fills at least
-/// eight of these goes in those.
+/// The bus rests for a fifth of a `PIECE`'s time between copies. So a copy of `LONG` bytes or more
+/// goes in these.
 const LONG_PIECE: usize = 4 * PIECE;
+const LONG: usize = 8 * LONG_PIECE;
 /// A larger upload goes in rounds of this many pieces, and stages at most three of them at once.
 const ROUND: usize = 64;
-/// How many pieces the bus may be ahead of the host in a download.
-const LEAD: usize = 16;
+/// The pieces of an upload that stays in the processor's cache. Its rounds have two of them.
+const CACHED_PIECE: usize = 8 * PIECE;
+/// By how many times `PIECE` the bus may be ahead of the host in a download.
+const LEAD: usize = LONG / PIECE;
 
 /// Who reads a copy's target next.
 #[derive(Clone, Copy)]
@@ -42,6 +46,15 @@ fn copy_pieces<T: AsMut<[u8]>>(
         to.as_mut().copy_from_slice(from.as_ref());
         copied(to)
     })
+}
+
+/// Stores that bypass the cache are faster for each thread, but they and the device's reads share the
+/// host's memory bus. With enough threads, ordinary stores to a few pieces that stay cached do better.
+fn has_many_threads() -> bool {
+    #[cfg(feature = "std")]
+    return super::helpers::count() >= 12;
+    #[cfg(not(feature = "std"))]
+    false
 }
 
 /// Copies between two host slices of one length.
@@ -70,23 +83,36 @@ impl Stream {
         bytes: &[u8],
         staged: &mut Vec<HostBuffer<u8>>,
     ) -> Result<()> {
-        let long_pieces = Some(bytes.len() / LONG_PIECE).filter(|count| *count >= 8).unwrap_or(0);
-        let ((body, rest), mut next) = (bytes.split_at(long_pieces * LONG_PIECE), addr);
-        let passes = [body.chunks(LONG_PIECE), rest.chunks(PIECE)];
-        for pieces in passes.into_iter().filter(|pieces| pieces.len() > 0) {
-            let first = staged.len();
-            for piece in pieces.clone() {
-                staged.push(self.host_pool().uninit(piece.len())?);
-            }
-            let mut pairs: Vec<_> = staged[first..].iter_mut().zip(pieces).collect();
-            copy_pieces(&mut pairs, ReadBy::Device, |piece| {
-                let addr = next;
-                next += piece.count() as u64;
-                // SAFETY: the piece's span is part of the caller's, and nobody else gets the piece.
-                unsafe { self.enqueue(Direction::Up, addr, piece) }
-            })?;
+        let long_pieces = if bytes.len() >= LONG { bytes.len() / LONG_PIECE } else { 0 };
+        let (body, rest) = bytes.split_at(long_pieces * LONG_PIECE);
+        // SAFETY: the two spans make up the caller's.
+        unsafe {
+            self.send(addr, body.chunks(LONG_PIECE), ReadBy::Device, staged)?;
+            self.send(addr + body.len() as u64, rest.chunks(PIECE), ReadBy::Device, staged)
         }
-        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Stream::enqueue`].
+    unsafe fn send(
+        &self,
+        mut next: u64,
+        pieces: Chunks<'_, u8>,
+        read_by: ReadBy,
+        staged: &mut Vec<HostBuffer<u8>>,
+    ) -> Result<()> {
+        let first = staged.len();
+        for piece in pieces.clone() {
+            staged.push(self.host_pool().uninit(piece.len())?);
+        }
+        let mut pairs: Vec<_> = staged[first..].iter_mut().zip(pieces).collect();
+        copy_pieces(&mut pairs, read_by, |piece| {
+            let addr = next;
+            next += piece.count() as u64;
+            // SAFETY: the piece's span is part of the caller's, and nobody else gets the piece.
+            unsafe { self.enqueue(Direction::Up, addr, piece) }
+        })
     }
 
     /// Like `stage`, for any length, but waits rather than run far ahead of the device.
@@ -95,15 +121,23 @@ impl Stream {
     ///
     /// As for [`Stream::enqueue`].
     pub(super) unsafe fn write_bytes(&self, addr: u64, bytes: &[u8]) -> Result<()> {
-        let step = self.pieces_at_once(ROUND) * PIECE;
+        let is_cached = bytes.len() >= LONG && has_many_threads();
+        let most = if is_cached { 2 * CACHED_PIECE / PIECE } else { ROUND };
+        let step = self.pieces_at_once(most) * PIECE;
         for (index, round) in bytes.chunks(step).enumerate() {
             let addr = addr + (index * step) as u64;
             if index > 0 {
                 self.record();
             }
             self.host_pool().throttle(&self.timeline, 2 * step as u64)?;
+            let staged = &mut Vec::new();
             // SAFETY: the round is part of the caller's span.
-            unsafe { self.stage(addr, round, &mut Vec::new()) }?;
+            unsafe {
+                match is_cached {
+                    true => self.send(addr, round.chunks(CACHED_PIECE), ReadBy::Host, staged),
+                    false => self.stage(addr, round, staged),
+                }
+            }?;
         }
         Ok(())
     }
@@ -114,17 +148,17 @@ impl Stream {
     ///
     /// As for [`Stream::enqueue`].
     pub(super) unsafe fn read_bytes(&self, addr: u64, bytes: &mut [u8]) -> Result<()> {
-        let len = bytes.len();
-        let mut requests = (0..len).step_by(PIECE).map(|at| -> Result<(HostBuffer<u8>, Fence)> {
-            let mut piece = self.host_pool().uninit(PIECE.min(len - at))?;
+        let (len, lead) = (bytes.len(), self.pieces_at_once(LEAD) * PIECE);
+        let step = if len.min(lead) >= LONG { LONG_PIECE } else { PIECE };
+        let mut requests = (0..len).step_by(step).map(|at| -> Result<(HostBuffer<u8>, Fence)> {
+            let mut piece = self.host_pool().uninit(step.min(len - at))?;
             // SAFETY: the piece's span is part of the caller's, and it is read only after its fence.
             unsafe { self.enqueue(Direction::Down, addr + at as u64, &mut piece) }?;
             let fence = self.timeline.fence();
             fence.record().map(|()| (piece, fence))
         });
-        let lead = self.pieces_at_once(LEAD);
-        let mut in_flight = requests.by_ref().take(lead).collect::<Result<VecDeque<_>>>()?;
-        let mut targets = bytes.chunks_mut(PIECE);
+        let mut in_flight = requests.by_ref().take(lead / step).collect::<Result<VecDeque<_>>>()?;
+        let mut targets = bytes.chunks_mut(step);
         while let Some((_, oldest)) = in_flight.front() {
             oldest.synchronize()?;
             in_flight.back().map(|(_, newest)| newest.poll()).transpose()?;

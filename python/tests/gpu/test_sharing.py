@@ -11,7 +11,7 @@ import tightfit
 
 pytestmark = pytest.mark.gpu("torch", "cupy")
 MIB = 1 << 20
-SIZES = [4096, MIB, 8 * MIB]
+SIZES = [4096, MIB, 12 * MIB]
 CYCLES = 20_000_000
 
 

@@ -142,20 +142,17 @@ fn a_warm_pipeline_takes_no_memory_from_the_driver(rig: &dyn Rig) {
 }
 
 #[test]
-fn items_that_are_copied_out_wait_on_the_host_up_to_1_mib_and_16_ahead() {
+fn items_that_are_copied_out_wait_on_the_host_up_to_8_mib_and_16_mib_ahead() {
     let (runtime, stream, _) = start(&mock::Device::new());
     let (infeed, _hold) = (Infeed::for_copying_out(&runtime).unwrap(), queue(&stream).hold());
-    let batch = vec![7; (1 << 18) + 1];
+    let batch = vec![7; (1 << 21) + 1];
     let uploads_at_once = |len| {
         infeed.push(&item(&batch[..len])).now()?;
         let is_on_device = runtime.stats().in_use > 0;
         infeed.pop(&stream).now().map(|_| is_on_device)
     };
     assert_eq!(uploads_at_once(batch.len()), Ok(true));
-    assert_eq!(
-        (0..99).map_while(|_| uploads_at_once(1 << 18).ok()).collect::<Vec<_>>(),
-        [false; 16]
-    );
+    assert_eq!(Vec::from_iter((0..99).map_while(|_| uploads_at_once(1 << 21).ok())), [false; 2]);
 }
 
 #[test]

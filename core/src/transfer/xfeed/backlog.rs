@@ -12,8 +12,8 @@ use crate::order::timeline::Fence;
 
 /// Below this, a copy takes the consumer's stream less time than waiting for another stream would.
 pub(super) const SMALL: u64 = kib(64);
-/// Copying out of an early upload takes the consumer about as long as the bus needs for 1 MiB.
-pub(super) const SMALL_IF_COPIED_OUT: u64 = mib(1) + 1;
+/// Up to here, an early upload and the copy out of it take longer than one upload to the target.
+pub(super) const SMALL_IF_COPIED_OUT: u64 = mib(8) + 1;
 /// How much in small items the host may take before their streams have reached them. Each counts as
 /// `SMALL` at least.
 const MOST_LAG: u64 = 256 * SMALL;
