@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::fmt;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{CudaContext, CudaStream, DriverError};
@@ -37,6 +37,8 @@ const AS_DESCRIPTOR: sys::CUmemAllocationHandleType =
 pub struct Device {
     driver: Arc<Driver>,
     access: Arc<PeerAccess>,
+    /// One entry for each import. These pages count in their exporter's usage, and not in ours.
+    imported: Arc<Mutex<Vec<u64>>>,
     info: DeviceInfo,
     has_virtual_memory: bool,
     host_pages: Option<NumaPages>,
@@ -76,6 +78,10 @@ impl Device {
         Ok(Self { _first_stream: Some(Arc::new(ForkSafe::new(&context, first))), ..device })
     }
 
+    fn imported(&self) -> MutexGuard<'_, Vec<u64>> {
+        self.imported.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Uses the program's own context. If that has no stream of cudarc's, making one waits for the
     /// device and spoils any capture, also when the runtime makes it.
     pub fn from_context(context: &Arc<CudaContext>) -> DeviceResult<Self> {
@@ -107,6 +113,7 @@ impl Device {
             host_pages: has_virtual_memory.then(|| NumaPages::new(&driver, &info)).flatten(),
             driver,
             access: Arc::default(),
+            imported: Arc::default(),
             info,
             has_virtual_memory,
             has_rdma_pages,
@@ -296,9 +303,13 @@ unsafe impl VirtualMemory for Device {
 
     unsafe fn release_page(&self, page: u64, size: u64) -> DeviceResult<()> {
         // SAFETY: the caller vouches for the page.
-        unsafe { call!(self.driver, cuMemRelease(page)) }?;
-        self.driver.bytes.remove(size);
-        Ok(())
+        let release = || unsafe { call!(self.driver, cuMemRelease(page)) };
+        // It leaves the list first, as the driver may give its handle out again at once.
+        let was_imported = self.imported().extract_if(.., |other| *other == page).next().is_some();
+        match was_imported {
+            true => release().inspect_err(|_| self.imported().push(page)),
+            false => release().map(|()| self.driver.bytes.remove(size)),
+        }
     }
 
     unsafe fn map(&self, addr: u64, size: u64, page: u64) -> DeviceResult<()> {
@@ -330,13 +341,13 @@ unsafe impl VirtualMemory for Device {
         Ok(descriptor)
     }
 
-    unsafe fn import_page(&self, descriptor: i32, size: u64) -> DeviceResult<u64> {
+    unsafe fn import_page(&self, descriptor: i32, _size: u64) -> DeviceResult<u64> {
         let (mut page, from) = (0, std::ptr::without_provenance_mut(descriptor as usize));
         // SAFETY: the pointer is to a local, and the driver takes a descriptor by value.
         unsafe {
             call!(self.driver, cuMemImportFromShareableHandle(&mut page, from, AS_DESCRIPTOR))
         }?;
-        self.driver.bytes.add(size);
+        self.imported().push(page);
         Ok(page)
     }
 }

@@ -246,7 +246,9 @@ fn soak(
     ];
     assert!(runtime.stats().peak_host > 0);
     assert!(counts.iter().all(|count| count.load(Relaxed) > 0));
-    assert!(runtime.audit().is_ok() && runtime.device_usage().unwrap().peak_bytes <= limit);
+    assert_eq!(runtime.audit(), Ok(()));
+    let peak = runtime.device_usage().unwrap().peak_bytes;
+    assert!(peak <= limit, "the driver gave {peak} bytes");
 }
 
 #[test]
@@ -254,6 +256,12 @@ fn briefly_on_the_mock() {
     let gpu = mock::Device::builder().granularity(4096).build();
     soak(&gpu, mib(2), |steps| steps < 1500, |_| ());
     assert_eq!(gpu.check(), Ok(()));
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn briefly_on_cuda() {
+    soak(&Cuda::new(), mib(512), |steps| steps < 1500, |_| ());
 }
 
 #[test]
