@@ -7,8 +7,8 @@
 A table is known by the line above it, or else by its first heading. A run replaces only the tables
 that it prints. A cell such as `1.02 / 33` has parts, which count from 1.
 
-A page asks for a table, or for one figure, in a comment. A figure must not start a line, or Markdown
-ends the paragraph there. The start of a title or a row is enough:
+A page asks for a table, or for one figure, in a comment. A figure must not start a line, or
+Markdown ends the paragraph there. The start of a title or a row is enough:
 
   <!-- table NAME; TITLE; part=2; columns=A|B; rows=C|D; corner=TEXT -->  ...  <!-- end -->
   <!-- figure NAME; TITLE; ROW; COLUMN; part=2; digits=1 -->  ...  <!-- end -->
