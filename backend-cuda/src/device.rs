@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::fmt;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{CudaContext, CudaStream, DriverError};
@@ -37,8 +37,6 @@ const AS_DESCRIPTOR: sys::CUmemAllocationHandleType =
 pub struct Device {
     driver: Arc<Driver>,
     access: Arc<PeerAccess>,
-    /// One entry for each import. These pages count in their exporter's usage, and not in ours.
-    imported: Arc<Mutex<Vec<u64>>>,
     info: DeviceInfo,
     has_virtual_memory: bool,
     host_pages: Option<NumaPages>,
@@ -78,10 +76,6 @@ impl Device {
         Ok(Self { _first_stream: Some(Arc::new(ForkSafe::new(&context, first))), ..device })
     }
 
-    fn imported(&self) -> MutexGuard<'_, Vec<u64>> {
-        self.imported.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Uses the program's own context. If that has no stream of cudarc's, making one waits for the
     /// device and spoils any capture, also when the runtime makes it.
     pub fn from_context(context: &Arc<CudaContext>) -> DeviceResult<Self> {
@@ -113,7 +107,6 @@ impl Device {
             host_pages: has_virtual_memory.then(|| NumaPages::new(&driver, &info)).flatten(),
             driver,
             access: Arc::default(),
-            imported: Arc::default(),
             info,
             has_virtual_memory,
             has_rdma_pages,
@@ -303,13 +296,9 @@ unsafe impl VirtualMemory for Device {
 
     unsafe fn release_page(&self, page: u64, size: u64) -> DeviceResult<()> {
         // SAFETY: the caller vouches for the page.
-        let release = || unsafe { call!(self.driver, cuMemRelease(page)) };
-        // It leaves the list first, as the driver may give its handle out again at once.
-        let was_imported = self.imported().extract_if(.., |other| *other == page).next().is_some();
-        match was_imported {
-            true => release().inspect_err(|_| self.imported().push(page)),
-            false => release().map(|()| self.driver.bytes.remove(size)),
-        }
+        unsafe { call!(self.driver, cuMemRelease(page)) }?;
+        self.driver.bytes.remove(size);
+        Ok(())
     }
 
     unsafe fn map(&self, addr: u64, size: u64, page: u64) -> DeviceResult<()> {
@@ -347,8 +336,12 @@ unsafe impl VirtualMemory for Device {
         unsafe {
             call!(self.driver, cuMemImportFromShareableHandle(&mut page, from, AS_DESCRIPTOR))
         }?;
-        self.imported().push(page);
         Ok(page)
+    }
+
+    unsafe fn release_import(&self, page: u64, _size: u64) -> DeviceResult<()> {
+        // SAFETY: the caller vouches for the page.
+        unsafe { call!(self.driver, cuMemRelease(page)) }
     }
 }
 

@@ -251,8 +251,8 @@ pub unsafe trait VirtualMemory {
         unsupported("the backend cannot export pages")
     }
 
-    /// A handle to an exported page, to be mapped and released like any other. The memory lasts until
-    /// every process has released it. For bindings.
+    /// A handle to an exported page, to be mapped like any other. The memory counts in its exporter's
+    /// usage, and lasts until every process has released it. For bindings.
     ///
     /// # Safety
     ///
@@ -261,5 +261,14 @@ pub unsafe trait VirtualMemory {
     unsafe fn import_page(&self, descriptor: i32, size: u64) -> DeviceResult<u64> {
         let _ = (descriptor, size);
         unsupported("the backend cannot import pages")
+    }
+
+    /// # Safety
+    ///
+    /// As for [`release_page`](Self::release_page), of a handle from [`import_page`](Self::import_page).
+    #[doc(hidden)]
+    unsafe fn release_import(&self, page: u64, size: u64) -> DeviceResult<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.release_page(page, size) }
     }
 }

@@ -72,7 +72,7 @@ impl Imported {
         // SAFETY: the caller's contract, and the addresses are this value's and not yet mapped.
         unsafe {
             let page = pool.observe(vm.import_page(descriptor, size))?;
-            let undo = |_: &Error| _ = retry(|| Ok(vm.release_page(page, size)?));
+            let undo = |_: &Error| _ = retry(|| Ok(vm.release_import(page, size)?));
             pool.observe(vm.map(self.end, size, page)).inspect_err(undo)?;
             self.pages.push((page, Span::at(self.end, size)));
         }
@@ -87,7 +87,7 @@ impl Imported {
         unsafe {
             for &(page, mapping) in &self.pages {
                 retry(|| Ok(vm.unmap(mapping.start, mapping.len())?))?;
-                retry(|| Ok(vm.release_page(page, mapping.len())?))?;
+                retry(|| Ok(vm.release_import(page, mapping.len())?))?;
             }
             retry(|| Ok(vm.unreserve(self.range.start, self.range.len())?))
         }
