@@ -102,6 +102,9 @@ impl Stream {
         read_by: ReadBy,
         staged: &mut Vec<HostBuffer<u8>>,
     ) -> Result<()> {
+        if pieces.len() == 0 {
+            return Ok(());
+        }
         let first = staged.len();
         for piece in pieces.clone() {
             staged.push(self.host_pool().uninit(piece.len())?);
