@@ -82,8 +82,7 @@ pub fn limits(
     let rows = Vec::from_iter(traces.iter().map(&mut row));
     if !rows.is_empty() {
         let mean = |column: usize| {
-            let logs = rows.iter().map(|row| row[column].times().map(f64::ln));
-            table::number(logs.sum::<Option<f64>>().map(|sum| (sum / rows.len() as f64).exp()), 2)
+            table::number(table::geometric_mean(rows.iter().map(|row| row[column].times())), 2)
         };
         table::row("geometric mean of the traces", (0..names.len()).map(mean).chain(["".into()]));
     }

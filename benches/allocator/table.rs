@@ -46,8 +46,13 @@ pub fn means(races: &[Race], names: &[&str], columns: &[Column<'_>]) -> Vec<Stri
 
 /// The geometric mean, if the contender ended every race.
 pub fn mean(races: &[Race], name: &str, column: Column<'_>) -> Option<f64> {
-    let logs = races.iter().map(|race| race.get(name).map(|it| (column.figure)(it).ln()));
-    logs.sum::<Option<f64>>().map(|sum| (sum / races.len() as f64).exp())
+    geometric_mean(races.iter().map(|race| race.get(name).map(column.figure)))
+}
+
+/// `None` if a figure is missing.
+pub fn geometric_mean(figures: impl ExactSizeIterator<Item = Option<f64>>) -> Option<f64> {
+    let count = figures.len() as f64;
+    figures.map(|figure| figure.map(f64::ln)).sum::<Option<f64>>().map(|sum| (sum / count).exp())
 }
 
 pub fn number(figure: Option<f64>, digits: usize) -> String {
