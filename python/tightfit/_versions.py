@@ -27,7 +27,7 @@ def name(release: Release) -> str:
 def flags(release: Release, cxx11_abi: bool) -> list[str]:
     return [
         "-std=c++20" if release >= (2, 12) else "-std=c++17",
-        *("-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden"),
+        *("-O2", "-DNDEBUG", "-shared", "-fPIC", "-fno-plt", "-fvisibility=hidden"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(cxx11_abi)}",
         f"-DTIGHTFIT_TORCH={100 * release[0] + release[1]}",
     ]

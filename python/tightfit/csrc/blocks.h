@@ -33,7 +33,8 @@ class Blocks {
   Streams streams;
   PerDevice<Device> devices;
 
-  void* allocate(CUDAStream stream, size_t size) {
+  C10_ALWAYS_INLINE void* allocate(CUDAStream stream, size_t size) {
+    if (size == 0) return nullptr;
     auto* open = streams.known(stream);
     auto& device = devices[stream.device_index()];
     void* block = nullptr;
@@ -47,12 +48,8 @@ class Blocks {
     return allocate_slowly(stream, size, std::nullopt);
   }
 
-  void free(void* block) {
-    if (!block) return;
-    std::optional<tightfit_block> facts;
-    if (C10_UNLIKELY(is_watched()) && (facts = find_block(block))) announce_free(block, *facts);
-    if (C10_UNLIKELY(!check_if_ours(tightfit_framework_free(block)))) return free_foreign(block);
-    if (facts) profile(block, -int64_t(facts->size), facts->device);
+  C10_ALWAYS_INLINE void free(void* block) {
+    if (block) C10_UNLIKELY(is_watched()) ? free_watched(block) : free_quietly(block);
   }
 
   void record_stream(void* block, c10::Device device, CUDAStream stream) {
@@ -120,7 +117,6 @@ class Blocks {
   // `status` is what the plain request has come to, if it was made.
   C10_NOINLINE void* allocate_slowly(CUDAStream stream, size_t size,
                                      std::optional<tightfit_status> status) {
-    if (size == 0) return nullptr;
     if (!is_caching || Uncached::is_forced()) return tell_sanitizer(uncached_.allocate(size), true);
     auto device = stream.device_index();
     start(device);
@@ -191,12 +187,24 @@ class Blocks {
     return has_freed;
   }
 
+  C10_ALWAYS_INLINE void free_quietly(void* block) {
+    auto status = tightfit_framework_free(block);
+    if (C10_UNLIKELY(status != TIGHTFIT_OK) && !check_if_ours(status)) free_foreign(block);
+  }
+
+  C10_NOINLINE void free_watched(void* block) {
+    auto facts = find_block(block);
+    if (facts) announce_free(block, *facts);
+    free_quietly(block);
+    if (facts) profile(block, -int64_t(facts->size), facts->device);
+  }
+
   C10_NOINLINE void free_foreign(void* block) {
     if (!uncached_.holds(block)) return native_owner(block).raw_delete(block);
     uncached_.free(tell_sanitizer(block, false));
   }
 
-  C10_NOINLINE void announce_free(void* block, const tightfit_block& facts) {
+  void announce_free(void* block, const tightfit_block& facts) {
     tell_sanitizer(block, false);
     auto context = history.gather(RecordContext::ALL);
     auto born = history.exchange_context(block, nullptr);

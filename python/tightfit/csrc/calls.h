@@ -48,11 +48,13 @@ template <typename Item>
 class PerDevice {
  public:
   Item& operator[](DeviceIndex index) {
-    TORCH_CHECK(size_t(index) < items_.size(), "tightfit: there is no GPU ", int(index));
+    if (C10_UNLIKELY(size_t(index) >= items_.size())) refuse(index);
     return items_[index];
   }
 
  private:
+  C10_NOINLINE static void refuse(int index) { TORCH_CHECK(false, "tightfit: there is no GPU ", index); }
+
   std::array<Item, C10_COMPILE_TIME_MAX_GPUS> items_{};
 };
 
