@@ -81,7 +81,11 @@ def test_through_c10(run, case):
 
 @pytest.mark.parametrize(
     "case",
-    ["methods_that_differ_by_version_answer_or_refuse", "a_pool_may_keep_its_segments_whole"],
+    [
+        "methods_that_differ_by_version_answer_or_refuse",
+        "a_pool_may_keep_its_segments_whole",
+        "the_fraction_counts_such_a_pool_too",
+    ],
 )
 def test_from_2_10_on(run, folder, case):
     if folder.name in ("2.8", "2.9"):

@@ -88,15 +88,16 @@ extern "C" fn tightfit_framework_after_capture() -> Status {
     })
 }
 
+/// Another allocator has `beside` of that fraction.
 #[unsafe(no_mangle)]
-extern "C" fn tightfit_framework_set_fraction(device: c_int, fraction: f64) -> Status {
+extern "C" fn tightfit_framework_set_fraction(device: c_int, fraction: f64, beside: u64) -> Status {
     report(|| {
         if !(0.0..=1.0).contains(&fraction) {
             return refuse(format!("a memory fraction of {fraction} is not from 0 to 1"));
         }
         let gpu = Gpu::open(device)?;
         let share = (fraction * gpu.runtime.device_info().capacity as f64) as u64;
-        gpu.framework.set_limit(share.min(gpu.first_limit))
+        gpu.framework.set_limit(share.saturating_sub(beside).min(gpu.first_limit))
     })
 }
 

@@ -8,10 +8,11 @@ namespace {
 
 DataPtr allocate_in(c10::cuda::MempoolId_t pool, size_t size) {
   caching::beginAllocateToPool(0, pool, [](cudaStream_t) { return true; });
-  auto block = allocate(size);
-  caching::endAllocateToPool(0, pool);
-  caching::releasePool(0, pool);
-  return block;
+  auto end = c10::make_scope_exit([&] {
+    caching::endAllocateToPool(0, pool);
+    caching::releasePool(0, pool);
+  });
+  return allocate(size);
 }
 
 void use_on_oom(c10::cuda::MempoolId_t pool) {
@@ -139,5 +140,20 @@ CASE(a_pool_may_keep_its_segments_whole) {
   first.clear();
   use_on_oom(kPool);
   EXPECT(allocate(24 * kMiB).get() == address);
+}
+
+CASE(the_fraction_counts_such_a_pool_too) {
+  start();
+  size_t free, total;
+  C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
+  caching::setMemoryFraction(61.0 * kMiB / total, 0);
+  caching::createOrIncrefPool(0, kPool);
+  caching::setNoSplit(0, kPool);
+  auto ours = allocate(20 * kMiB), theirs = allocate_in(kPool, 30 * kMiB);
+  EXPECT(throws<c10::OutOfMemoryError>("has a total capacity of", [] { allocate(20 * kMiB); }));
+  EXPECT(throws<c10::OutOfMemoryError>("out of memory", [] { allocate_in(kPool, 20 * kMiB); }));
+  theirs.clear();
+  caching::releasePool(0, kPool);
+  EXPECT(allocate(40 * kMiB).get());
 }
 #endif

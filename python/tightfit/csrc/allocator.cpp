@@ -46,7 +46,7 @@ class Allocator final : public Interface {
     // It is too late if CuPy or `prefetch` has used a GPU. Pages then stop moving instead.
     if (nccl_registers_all_tensors()) tightfit_configure("virtual_memory=off");
     if (native_) native_->init(device_count);
-    for (int i = 0; i < device_count; ++i) blocks_.devices[i].fraction = configured_fraction();
+    for (int i = 0; i < device_count; ++i) blocks_.devices[i].fraction.preset(configured_fraction());
   }
 
   // Allocation.
@@ -92,7 +92,7 @@ class Allocator final : public Interface {
 
   // A MemPool asks this with its id as it ends.
   void emptyCache(MempoolId_t pool) override {
-    if (native_) native_->emptyCache(pool);
+    blocks_.empty_native(pool);
     auto scope = History::with_cause(history_.gather(RecordContext::ALL));
     for (DeviceIndex device = 0; device < device_count_; ++device) {
       // A trim waits for the device, which would spoil a capture.
@@ -103,17 +103,17 @@ class Allocator final : public Interface {
   // cuDNN takes this as the largest workspace worth trying.
   void cacheInfo(DeviceIndex device, size_t* largest) override {
     auto stats = pool_stats(device);
-    uint64_t most = stats.reserved + free_memory(device);
+    uint64_t most = stats.reserved + memory_of(device).free;
     if (blocks_.devices[device].has_started) most = std::min(most, stats.limit);
     *largest = std::max<uint64_t>(*largest, most - std::min(most, stats.in_use + stats.pending));
   }
 
-  double getMemoryFraction(DeviceIndex device) override { return blocks_.devices[device].fraction; }
+  double getMemoryFraction(DeviceIndex device) override {
+    return blocks_.devices[device].fraction.get();
+  }
 
   void setMemoryFraction(double fraction, DeviceIndex device) override {
-    check(tightfit_framework_set_fraction(device, fraction));
-    blocks_.devices[device].fraction = fraction;
-    if (native_) native_->setMemoryFraction(fraction, device);
+    blocks_.set_fraction(device, fraction);
   }
 
   // Private pools.

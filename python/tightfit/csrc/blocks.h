@@ -9,6 +9,7 @@
 #include <c10/core/impl/GPUTrace.h>
 #include <c10/util/ScopeExit.h>
 
+#include "fraction.h"
 #include "segments.h"
 #include "stats.h"
 #include "streams.h"
@@ -19,7 +20,7 @@ namespace tightfit {
 struct Device {
   Pools pools;
   Stats stats;
-  std::atomic<double> fraction{1};
+  Fraction fraction;
   std::once_flag start;
   std::atomic<bool> has_started{false};
 };
@@ -102,11 +103,24 @@ class Blocks {
   void start(DeviceIndex index) {
     auto& device = devices[index];
     std::call_once(device.start, [&] {
-      if (device.fraction < 1) check(tightfit_framework_set_fraction(index, device.fraction));
+      device.fraction.limit_ours(index);
       check(tightfit_framework_observe(index, announce_segment));
       device.has_started = true;
       if (history.has_trackers()) check(tightfit_framework_stop_moves(index));
     });
+  }
+
+  void set_fraction(DeviceIndex device, double fraction) {
+    devices[device].fraction.set(device, fraction);
+    if (has_native_blocks_) devices[device].fraction.count(device, *native);
+  }
+
+  // Has PyTorch's own allocator release what is free, which leaves tightfit more of the fraction.
+  void empty_native(MempoolId_t pool) {
+    if (native) native->emptyCache(pool);
+    for (DeviceIndex device = 0; has_native_blocks_ && device < c10::cuda::device_count(); ++device) {
+      if (devices[device].has_started) devices[device].fraction.count(device, *native);
+    }
   }
 
  private:
@@ -148,15 +162,17 @@ class Blocks {
   }
 
   void* allocate_natively(CUDAStream stream, size_t size) {
+    auto device = stream.device_index();
     has_native_blocks_ = true;
+    devices[device].fraction.limit_theirs(device, *native, true);
     try {
-      return native->raw_alloc_with_stream(size, stream);
+      void* block = native->raw_alloc_with_stream(size, stream);
+      devices[device].fraction.count(device, *native);
+      return block;
     } catch (const c10::OutOfMemoryError&) {
       // What tightfit keeps free may be what is missing.
-      if (get<uint64_t>(tightfit_trim, stream.device_index()) > 0) {
-        return allocate_natively(stream, size);
-      }
-      devices[stream.device_index()].stats.count_failure();
+      if (get<uint64_t>(tightfit_trim, device) > 0) return allocate_natively(stream, size);
+      devices[device].stats.count_failure();
       throw;
     }
   }
@@ -164,10 +180,7 @@ class Blocks {
   // With no room for a new segment, PyTorch's allocator turns to its own use_on_oom pools. Null if
   // they have none either.
   void* borrow_natively(CUDAStream stream, size_t size) {
-    auto device = stream.device_index();
-    native->setMemoryFraction(0, device);
-    auto restore =
-        c10::make_scope_exit([&] { native->setMemoryFraction(devices[device].fraction, device); });
+    devices[stream.device_index()].fraction.limit_theirs(stream.device_index(), *native, false);
     try {
       has_native_blocks_ = true;
       return native->raw_alloc_with_stream(size, stream);
@@ -183,7 +196,7 @@ class Blocks {
     for (const auto& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
       has_freed |= c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
     }
-    if (has_native_blocks_) native->emptyCache(kNoPool);
+    if (has_native_blocks_) empty_native(kNoPool);
     return has_freed;
   }
 
@@ -240,16 +253,18 @@ class Blocks {
                                   const Context& context, const std::string& why) {
     auto device = stream.device_index();
     auto now = pool_stats(device);
-    size_t free = free_memory(device);
+    auto [free, total] = memory_of(device);
     devices[device].stats.count_failure();
     history.record({TraceEntry::OOM, device, free, size, stream, pool, context});
     c10::reportOutOfMemoryToProfiler(size, now.in_use, now.reserved, stream.device());
     auto observers = (std::lock_guard(observers_mutex_), observers_);
     for (const auto& observer : observers) observer(device, size, now.limit, free);
-    // Libraries that retry with a smaller batch look for the first two sentences.
-    C10_THROW_ERROR(OutOfMemoryError, c10::str("CUDA out of memory. Tried to allocate ",
-                                               c10::CachingAllocator::format_size(size),
-                                               ". tightfit on GPU ", int(device), ": ", why));
+    // It begins as PyTorch's does, which libraries that retry with a smaller batch look for.
+    using c10::CachingAllocator::format_size;
+    C10_THROW_ERROR(OutOfMemoryError,
+                    c10::str("CUDA out of memory. Tried to allocate ", format_size(size), ". GPU ",
+                             int(device), " has a total capacity of ", format_size(total),
+                             ". tightfit: ", why));
   }
 
   Uncached uncached_;

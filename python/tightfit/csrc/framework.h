@@ -34,8 +34,8 @@ tightfit_status tightfit_framework_free(void* block);
 /* Lets go of the streams that were recorded for a block whose free came during their capture. */
 tightfit_status tightfit_framework_after_capture(void);
 
-/* Limits the pool to a share of the device. It never lifts a limit set by TIGHTFIT. */
-tightfit_status tightfit_framework_set_fraction(int device, double fraction);
+/* Limits the pool to a share of the device, less `beside` bytes. It never lifts a limit set by TIGHTFIT. */
+tightfit_status tightfit_framework_set_fraction(int device, double fraction, uint64_t beside);
 
 /* Checkpoints */
 

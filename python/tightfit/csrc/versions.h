@@ -23,11 +23,15 @@ using Context = std::shared_ptr<c10::GatheredContext>;
 
 constexpr MempoolId_t kNoPool{0, 0};
 
-inline size_t free_memory(DeviceIndex device) {
+struct Memory {
+  size_t free, total;
+};
+
+inline Memory memory_of(DeviceIndex device) {
   c10::cuda::CUDAGuard guard(device);
-  size_t free = 0, total = 0;
-  C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
-  return free;
+  Memory memory{};
+  C10_CUDA_CHECK(cudaMemGetInfo(&memory.free, &memory.total));
+  return memory;
 }
 
 [[noreturn]] inline void refuse(const char* feature) {
