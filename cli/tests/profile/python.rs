@@ -17,7 +17,9 @@ fn a_site_is_the_line_of_python_outside_packages_with_or_without_the_gil() {
             (line("thread", "größe"), 1, 4),
             (line("held", "<module>"), 1, 2),
         ];
-        assert_eq!(folder.never_freed(), [expected, [1, 2, 3].map(cell)].concat(), "{python}");
+        let made = (0..8).map(|number| (format!("made{number}.py:1 <module>"), 1, 1));
+        let expected = expected.into_iter().chain([1, 2, 3].map(cell)).chain(made);
+        assert_eq!(folder.never_freed(), Vec::from_iter(expected), "{python}");
         let page = folder.page();
         assert_has(&page, &line("caller", "&lt;module&gt;"));
         assert!(page.contains("cell&lt;b&gt;") && !page.contains("cell<b>"));

@@ -85,3 +85,10 @@ fn a_bad_name_for_the_report_is_refused_before_the_program_starts() {
     }
     assert_eq!(fs::read(folder.join("train.py")).unwrap(), b"kept");
 }
+
+#[test]
+#[ignore = "needs a C++ compiler"]
+fn a_child_that_is_forked_during_an_allocation_can_load_libraries() {
+    // Guards take each stack too, and write no recording.
+    succeeded(&Folder::new().run(&["--guard"], &*JOB).arg("forks").output().unwrap());
+}

@@ -3,11 +3,27 @@
 use std::cell::OnceCell;
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use libc::{PT_GNU_EH_FRAME, PT_LOAD, dl_phdr_info};
 
 use super::stack::Library;
+
+/// Held over each look at the list, and over a fork. A child that was forked during a look would find the
+/// linker's own lock taken for ever, and hang when it loads a library.
+static mut LOOKING: libc::pthread_mutex_t = libc::PTHREAD_MUTEX_INITIALIZER;
+
+extern "C" fn lock() {
+    // SAFETY: the mutex is initialized, and never moves.
+    unsafe { libc::pthread_mutex_lock(&raw mut LOOKING) };
+}
+
+/// # Safety
+/// This thread holds the lock, or is a child's copy of the thread that does.
+unsafe extern "C" fn unlock() {
+    // SAFETY: as the caller promises.
+    unsafe { libc::pthread_mutex_unlock(&raw mut LOOKING) };
+}
 
 /// Calls `visit` on each, the program first, while it returns `true`.
 fn each<F: FnMut(&dl_phdr_info) -> bool>(mut visit: F) {
@@ -19,8 +35,14 @@ fn each<F: FnMut(&dl_phdr_info) -> bool>(mut visit: F) {
         // SAFETY: the linker passes a valid entry, and the pointer from below.
         c_int::from(!unsafe { (*visit.cast::<F>())(&*info) })
     }
-    // SAFETY: `visit` outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(call::<F>), (&raw mut visit).cast()) };
+    static REGISTERED: Once = Once::new();
+    // SAFETY: `visit` outlives the call, and each `unlock` follows a `lock`.
+    unsafe {
+        REGISTERED.call_once(|| _ = libc::pthread_atfork(Some(lock), Some(unlock), Some(unlock)));
+        lock();
+        libc::dl_iterate_phdr(Some(call::<F>), (&raw mut visit).cast());
+        unlock();
+    }
 }
 
 /// How many libraries the process has ever loaded, and unloaded.

@@ -8,7 +8,7 @@
 //! | `recorder`, `file` | The rows of a recording; a file that outlasts a killed process |
 //! | `stack` | Functions, lines and the choice of a site. It is the command's own folder |
 //!
-//! Nothing here calls the driver, takes the GIL, or waits for the dynamic linker under the lock.
+//! Under the lock, nothing calls the driver, takes the GIL, or waits for a library's constructors.
 
 mod file;
 mod loaded;

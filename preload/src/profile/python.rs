@@ -4,6 +4,9 @@
 //! while a thread is inside a call, nobody changes its frames, and they keep their code and its
 //! names alive. Other threads' frames do change, and are never read. The functions that are called
 //! here only read, and count no references.
+//!
+//! One gap remains. An interpreter that shuts down frees the frames of its daemon threads. No walk begins
+//! after that, but one that is under way at that moment reads freed memory.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::OnceLock;
@@ -19,6 +22,8 @@ const KEPT_CHARS: isize = 400;
 const TYPE: usize = 8;
 /// Frames with this owner or a higher one are the interpreter's own.
 const SHIM: u8 = 3;
+/// Among a string's flags.
+const COMPACT_ASCII: u8 = 0x60;
 
 /// Where fields lie in CPython's structures on 64 bits. They do not move within a minor version.
 #[derive(Clone, Copy)]
@@ -182,7 +187,8 @@ impl Python {
         // An interpreter that shuts down frees the frames of the threads that are left.
         let thread = if (self.is_running)() == 0 { 0 } else { (self.own_thread)() };
         let Layout { to_frame, caller, code, instruction, owner, bytecode, .. } = self.layout;
-        // SAFETY: the layout is this version's, and all that is read belongs to this thread's frames.
+        // SAFETY: the layout is this version's, and all that is read belongs to this thread's frames. But
+        // see the gap at the top of this file.
         unsafe {
             let follow = |at: usize, offset: &usize| if at == 0 { 0 } else { field(at, *offset) };
             let mut next = to_frame.iter().fold(thread, follow);
@@ -219,7 +225,9 @@ impl Python {
                     let (len, mut start) = (field::<usize>(table, 16), [0u64; 4]);
                     let from = (table + 32) as *const u8;
                     from.copy_to_nonoverlapping(start.as_mut_ptr().cast(), len.min(32));
-                    let names = [self.layout.file, self.layout.name].map(|at| field(code, at));
+                    let (file, name) =
+                        (field(code, self.layout.file), field(code, self.layout.name));
+                    let names = [file as u64, name].into_iter().chain(self.end_of(file));
                     let all = start.into_iter().chain(names);
                     let mix = |sum: u64, word: u64| {
                         (sum.rotate_left(32) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
@@ -229,6 +237,26 @@ impl Python {
             }
         };
         [code as u64, u64::from(identity) << 32 | u64::from(offset as u32)]
+    }
+
+    /// The last characters of a string, which tell it from an earlier one at its address.
+    ///
+    /// # Safety
+    /// The string is alive.
+    unsafe fn end_of(&self, string: usize) -> [u64; 2] {
+        // SAFETY: up to 3.11 a string has its length at 16 and its flags at 32. If they say that it is
+        // compact ASCII, its bytes are at 48.
+        unsafe {
+            let len = field::<usize>(string, 16);
+            if field::<u8>(string, 32) & COMPACT_ASCII == COMPACT_ASCII {
+                // A short one reads a part of its head, and never its count of references or its hash.
+                let word = |back: usize| (string + 48 + len).saturating_sub(back).max(string + 40);
+                return [16, 8].map(|back| (word(back) as *const u64).read_unaligned());
+            }
+            let last = len.saturating_sub(16) as isize..len as isize;
+            let mix = |sum: u64, at| sum.rotate_left(7) ^ u64::from((self.char_at)(string, at));
+            [len as u64, last.fold(0, mix)]
+        }
     }
 
     /// `None` for a frame that the interpreter has made up, which has no line.

@@ -49,6 +49,8 @@ impl Default for Unwinder {
 }
 
 fn own_stack() -> Range<u64> {
+    /// An unlimited stack is said to reach down to the heap, which may then grow into that range.
+    const MAX_STACK: u64 = 1 << 30;
     let (mut attributes, mut start, mut size) = (MaybeUninit::uninit(), std::ptr::null_mut(), 0);
     // SAFETY: the attributes are used only once the first call has filled them in.
     unsafe {
@@ -57,7 +59,8 @@ fn own_stack() -> Range<u64> {
             libc::pthread_attr_destroy(attributes.as_mut_ptr());
         }
     }
-    start as u64..start as u64 + size as u64
+    let end = start as u64 + size as u64;
+    end - MAX_STACK.min(size as u64)..end
 }
 
 /// The program counter of the function that this is inlined into, and its other registers.

@@ -113,6 +113,17 @@ APART void family(char* program) {
     thrust::allocate<char>(2 * MIB);
 }
 
+// Each child loads a library, and was forked while another thread's stack was being taken.
+APART void forks() {
+    churn(1);
+    std::thread([] { for (use_gpu(0);;) churn(1); }).detach();
+    for (int status, count = 0; count < 1000; count++) {
+        if (fork() == 0) alarm(30), _exit(!dlopen("libresolv.so.2", RTLD_NOW));
+        CHECK(wait(&status) < 0 || status);
+    }
+    _exit(0);
+}
+
 APART void pages() {
     const int on_gpu_0[8] = {1, 0, 1, 0};
     Address first, second;
@@ -134,6 +145,7 @@ int main(int, char** arguments) {
     if (mode == "plugins") plugins();
     if (mode == "threads") threads();
     if (mode == "family") family(arguments[0]);
+    if (mode == "forks") forks();
     if (mode == "pages") pages();
     puts("done");
 }
