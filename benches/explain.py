@@ -132,7 +132,7 @@ def long_logs(command: str, names: list[str], lengths: list[int], folder: str) -
     print(f"| CPU s / peak MiB | {' | '.join(names)} | The page, kB |")
     print("|---" * (len(names) + 2) + "|")
     log, page = Path(folder, "log.csv"), Path(folder, "page.html")
-    options = {"replay": ["--device=mock", "--passes=1"], "explain": [f"--html={page}"]}
+    options = {"replay": ["--device=mock", "--passes=1"], "explain": [f"--report={page}"]}
     for job, rows in itertools.product([training, leaking, hoarding], lengths):
         write(log, job, rows)
         cells = []

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Tests the page of `tightfit explain --html` in Chromium: the one in $CHROMIUM, or else the one on
+# Tests the page of `tightfit explain --report` in Chromium: the one in $CHROMIUM, or else the one on
 # PATH. As root on Debian it installs one if there is none. It builds the command, unless
 # $TIGHTFIT_COMMAND names one.
 set -euo pipefail

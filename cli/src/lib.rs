@@ -115,7 +115,8 @@ struct ExplainArgs {
     #[arg(long, value_name = "AFTER")]
     against: Option<PathBuf>,
     /// Also write a self-contained page to this file
-    #[arg(long, value_name = "OUT", value_parser = PathBufValueParser::new().try_map(page_file))]
+    #[arg(value_name = "OUT", value_parser = PathBufValueParser::new().try_map(page_file))]
+    #[arg(long = "report", alias = "html")]
     html: Option<PathBuf>,
 }
 
@@ -167,7 +168,7 @@ fn explain(ExplainArgs { study, against, html }: &ExplainArgs) -> Result<String,
     let is_input =
         |out: &Path| after.iter().chain([&study.input]).any(|file| file.is_same_file(out));
     if html.as_deref().is_some_and(is_input) {
-        return Err(Failure::Input("--html would overwrite the input: give another name".into()));
+        return Err(Failure::Input("--report would overwrite the input: give another name".into()));
     }
     if let Some(after) = &after {
         return explain_against(study, after, html.as_deref());

@@ -1,4 +1,4 @@
-"""One Chromium for all tests of `tightfit explain --html`. scripts/browser.sh runs them."""
+"""One Chromium for all tests of `tightfit explain --report`. scripts/browser.sh runs them."""
 
 import os
 import shutil
@@ -35,7 +35,7 @@ def write(tmp_path_factory: pytest.TempPathFactory) -> Write:
     def page_for(*arguments: str | Path) -> Path:
         out = tmp_path_factory.mktemp("page") / "page.html"
         command = os.environ.get("TIGHTFIT_COMMAND", ROOT / "target/debug/tightfit")
-        subprocess.run([command, "explain", *arguments, "--html", out], check=True)
+        subprocess.run([command, "explain", *arguments, "--report", out], check=True)
         return out
 
     return page_for
