@@ -201,6 +201,7 @@ impl<'a> Attempt<'a, '_> {
                     let stats = blocks.stats();
                     arena.headroom.review(stats.in_use + size > short, stats.allocations);
                 });
+                pool.record_frees(shard, lane)?;
                 pool.collect(shard, Scope::Except(lane), DEPTH)?;
                 if self.want.extends.is_none() {
                     pool.release_spare(shard)?;

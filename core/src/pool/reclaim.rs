@@ -15,6 +15,8 @@ pub(super) const DEPTH: usize = 64;
 pub(super) const ALL: usize = usize::MAX;
 /// How many deferred blocks each deferred free looks at. More than one, so that the queue shrinks.
 const LOOK_BACK: usize = 2;
+/// A hole of more than this fraction of the pool is worth an event before anybody wants it.
+const MUCH: u64 = 16;
 
 /// Whose frees to collect.
 #[derive(Clone, Copy)]
@@ -100,7 +102,19 @@ impl Pool {
         reclaim(shard, scope, depth, |fence| fence.poll().map(drop))
     }
 
-    /// The same for all frees, after waiting for the work.
+    /// Records an event behind what a lane has freed so far, if that is much and there are other streams.
+    /// Left to their next miss, the event would stand behind all later work too.
+    pub(super) fn record_frees(&self, shard: &Lock<Shard>, lane: LaneId) -> Result<()> {
+        let fence = shard.with(|Shard { arena, .. }| {
+            let is_wanted = arena.lists.largest(lane) > arena.table.pages().bytes() / MUCH;
+            let lanes = &mut arena.lists.lanes;
+            let ticket = *lanes[lane].stamps().end();
+            (is_wanted && lanes.queued() > 1).then(|| Scope::All.fence(lanes, lane, ticket))?
+        });
+        fence.map_or(Ok(()), |(_, fence)| fence.record())
+    }
+
+    /// Collects all frees, after waiting for the work.
     pub(super) fn drain(&self, shard: &Lock<Shard>) -> Result<()> {
         await_events(shard).and_then(|()| self.await_spare(shard))?;
         self.reclaim_behind_barrier(shard)

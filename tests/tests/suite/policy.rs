@@ -236,3 +236,19 @@ fn the_largest_granularity_serves_a_request() {
     let (runtime, stream) = start(gpu.address_capacity(1 << 60).build().builder());
     assert_eq!((stream.allocate(1).err(), runtime.stats().reserved), (None, 1 << 56));
 }
+
+#[test]
+fn old_frees_serve_another_stream_while_the_device_lags() {
+    let gpu = mock::Device::new();
+    let (runtime, first) = start(gpu.builder());
+    let second = runtime.stream().unwrap();
+    drop(second.uninit::<u8>(mib(4) as usize));
+    let _kept = second.uninit::<u8>(mib(4) as usize).unwrap();
+    drop(first.uninit::<u8>(mib(256) as usize));
+    // A miss, and then work that has nothing to do with the large block.
+    let mut small = first.uninit::<u8>(256).unwrap();
+    let (before, _hold) = (runtime.stats().reserved, gpu.hold(&first));
+    first.fill_bytes(&mut small, 1).unwrap();
+    let _large = second.uninit::<u8>(mib(256) as usize).unwrap();
+    assert_eq!(runtime.stats().reserved, before);
+}
