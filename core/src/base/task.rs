@@ -20,12 +20,25 @@ pub(crate) struct Attempts {
 }
 
 #[cfg(feature = "std")]
-pub(crate) use threaded::{declines, declines_until, outside, will_retry};
+pub(crate) use threaded::{declines, declines_until, delegate, outside, will_retry};
 
 /// Without threads nobody could wake the task, so waits block.
 #[cfg(not(feature = "std"))]
 pub(crate) fn declines<F>(_: u64, _: impl FnOnce() -> Option<F>) -> bool {
     false
+}
+
+#[cfg(not(feature = "std"))]
+pub(crate) fn declines_until(_: core::time::Duration) -> bool {
+    false
+}
+
+#[cfg(not(feature = "std"))]
+pub(crate) fn delegate(
+    _: (u64, &super::background::Worker),
+    wait: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    wait()
 }
 
 #[cfg(not(feature = "std"))]
@@ -52,9 +65,12 @@ impl Attempts {
 #[cfg(feature = "std")]
 mod threaded {
     use alloc::boxed::Box;
+    use alloc::sync::Arc;
     use alloc::vec::Vec;
     use core::cell::Cell;
     use core::mem::ManuallyDrop;
+    use core::sync::atomic::AtomicBool;
+    use core::sync::atomic::Ordering::{Acquire, Release};
     use core::time::Duration;
     use std::sync::LazyLock;
     use std::time::Instant;
@@ -62,6 +78,7 @@ mod threaded {
     use super::{Attempts, Context, Poll, Result};
     use crate::base::OnDrop;
     use crate::base::background::Worker;
+    use crate::base::error::Error;
     use crate::base::sync::IS_MODEL;
 
     const PAUSE: Duration = Duration::from_micros(500);
@@ -106,6 +123,29 @@ mod threaded {
             true
         };
         with_task(decline) == Some(true)
+    }
+
+    /// Runs a wait that cannot be polled, under an id like a stream's. In a poll `worker` runs it, once for
+    /// the task, and this fails until it has ended.
+    pub fn delegate(
+        (id, worker): (u64, &Worker),
+        wait: impl FnOnce() -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let Some(is_new) = with_task(|task| task.awaited.iter().all(|(known, _)| *known != id))
+        else {
+            return wait();
+        };
+        let ended = Arc::new(AtomicBool::new(false));
+        let has_ended = ended.clone();
+        declines(id, || Some(move || has_ended.load(Acquire)));
+        if is_new {
+            // After an error the operation goes on as if there had been no wait.
+            worker.submit(Box::new(move || {
+                let _ = wait();
+                ended.store(true, Release);
+            }));
+        }
+        if will_retry() { Err(Error::WouldBlock) } else { Ok(()) }
     }
 
     /// Whether this thread is in a poll. If so, it is tried again until it has waited this long.

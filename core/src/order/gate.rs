@@ -63,7 +63,15 @@ impl Gate {
 
     /// Waits while it is closed. `None` if it is asleep, or for a visitor, whose thread has closed it.
     pub fn enter(&self) -> Option<Pass<'_>> {
-        let wait = || if Hook::Visitor.is_running() { None } else { self.wait_for(State::admit) };
+        self.enter_unless(|| false)
+    }
+
+    /// The same, and `None` if it would have to wait and `declines`.
+    pub fn enter_unless(&self, declines: impl FnOnce() -> bool) -> Option<Pass<'_>> {
+        let wait = || match Hook::Visitor.is_running() || declines() {
+            true => None,
+            false => self.wait_for(State::admit),
+        };
         let era = self.0.with(State::admit).unwrap_or_else(wait)?;
         count_passes(1);
         Some(Pass { gate: self, era })

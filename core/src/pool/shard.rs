@@ -5,6 +5,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::num::NonZeroU64;
 
+use super::barrier::PastBarrier;
 use super::blocks::Blocks;
 use super::deferred::{DeferredFrees, Entry, Users};
 use super::reclaim::{DEPTH, Scope};
@@ -29,6 +30,7 @@ pub(super) struct Shard {
     pub arena: Arena,
     pub blocks: Blocks,
     pub deferred: DeferredFrees,
+    pub past_barrier: PastBarrier,
     pub contention: Contention,
     /// Threads that wait for a free.
     pub starved: Waiters,
@@ -63,6 +65,7 @@ impl Shard {
             arena: Arena::default(),
             blocks: Blocks::new(config.source.rounding(config.quantum), tag, name),
             deferred: DeferredFrees::default(),
+            past_barrier: PastBarrier::default(),
             contention: Contention::default(),
             starved: Waiters::default(),
             handovers: 0,

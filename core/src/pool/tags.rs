@@ -39,8 +39,10 @@ impl TagState {
         self.is_cold.store(is_cold, Relaxed);
     }
 
+    /// A future does not wait for a rebalance, but is polled again.
     pub fn enter(&self) -> Result<Pass<'_>> {
-        self.gate.enter().ok_or_else(|| self.asleep())
+        let declines = || crate::base::task::declines_until(core::time::Duration::MAX);
+        self.gate.enter_unless(declines).ok_or_else(|| self.asleep())
     }
 
     pub fn check_awake(&self) -> Result<()> {

@@ -66,6 +66,11 @@ impl Runtime {
         self.own::<_, 3>(|| self.side_stream())
     }
 
+    /// Takes what a peer sends, and never has work of the user's before that.
+    fn landing_stream(&self) -> Result<Stream> {
+        self.own::<_, 4>(|| self.stream())
+    }
+
     /// The device's infeed.
     pub fn infeed(&self) -> Result<Infeed> {
         self.own::<_, 0>(|| Infeed::new(self))

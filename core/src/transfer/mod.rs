@@ -20,7 +20,7 @@ use alloc::vec::Vec;
 
 use bytemuck::Pod;
 pub use completion::Transfer;
-pub(crate) use staging::{ReadBy, copy_on_host};
+pub(crate) use staging::{Stores, copy_on_host};
 
 use crate::base::background::retry;
 use crate::base::error::{Error, Result};

@@ -6,7 +6,7 @@ use alloc::vec::Vec;
 use core::slice::{from_raw_parts, from_raw_parts_mut};
 use core::sync::atomic::{AtomicUsize, Ordering};
 
-use super::staging::ReadBy;
+use super::staging::Stores;
 use crate::base::OnDrop;
 use crate::base::error::Result;
 
@@ -23,7 +23,7 @@ pub(super) struct ParallelCopy {
     pieces: Vec<Piece>,
     /// The length of every piece but the last, which may be shorter.
     stride: usize,
-    read_by: ReadBy,
+    stores: Stores,
     len: usize,
     /// Bytes handed out. It passes `len` as helpers find nothing left.
     claimed: AtomicUsize,
@@ -56,9 +56,9 @@ impl ParallelCopy {
         let to = unsafe { from_raw_parts_mut(piece.to.add(offset), len) };
         // SAFETY: likewise.
         let from = unsafe { from_raw_parts(piece.from.add(offset), len) };
-        match self.read_by {
-            ReadBy::Host => to.copy_from_slice(from),
-            ReadBy::Device => super::bypass::copy(to, from),
+        match self.stores {
+            Stores::Cached => to.copy_from_slice(from),
+            Stores::Streaming => super::bypass::copy(to, from),
         }
         piece.left.fetch_sub(len, Ordering::Release);
         true
@@ -78,7 +78,7 @@ impl ParallelCopy {
 /// `copied` on each target in order, while later ones are copied.
 pub(super) fn run<T: AsMut<[u8]>>(
     pairs: &mut [(T, impl AsRef<[u8]>)],
-    read_by: ReadBy,
+    stores: Stores,
     invite: impl FnOnce(&Arc<ParallelCopy>),
     mut copied: impl FnMut(&mut T) -> Result<()>,
 ) -> Result<()> {
@@ -91,7 +91,7 @@ pub(super) fn run<T: AsMut<[u8]>>(
         pieces.push(Piece { to: to.as_mut_ptr(), from: from.as_ptr(), left: to.len().into() });
         targets.push(target);
     }
-    let copy = Arc::new(ParallelCopy { pieces, stride, read_by, len, claimed: 0.into() });
+    let copy = Arc::new(ParallelCopy { pieces, stride, stores, len, claimed: 0.into() });
     // The copy is finished before the borrows end, also after an error or a panic.
     let _finish = OnDrop(|| copy.pieces.iter().for_each(|piece| copy.finish(piece)));
     invite(&copy);
@@ -105,7 +105,7 @@ pub(super) fn run<T: AsMut<[u8]>>(
 mod tests {
     use alloc::vec::Vec;
 
-    use super::{PART, ReadBy, run};
+    use super::{PART, Stores, run};
     use crate::base::error::Error;
 
     const PIECE: usize = 1 << 20;
@@ -121,7 +121,7 @@ mod tests {
                 let helper = late.insert(copy.clone()).clone();
                 std::thread::spawn(move || while helper.step() {});
             };
-            let outcome = run(&mut pairs, ReadBy::Device, invite, |piece| {
+            let outcome = run(&mut pairs, Stores::Streaming, invite, |piece| {
                 assert!(Some(&piece[..]) == expected.next());
                 if fails { Err(Error::Closed) } else { Ok(()) }
             });

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 
 use super::Direction;
 use crate::base::error::{Error, Result, same_length};
-use crate::handles::buffer::{BufferView, BufferViewMut};
+use crate::handles::buffer::{Buffer, BufferView, BufferViewMut};
 use crate::handles::stream::Stream;
 
 const PIECE: u64 = 16 << 20;
@@ -29,18 +29,44 @@ fn between<T>(
 }
 
 impl Stream {
-    /// Copies from a view of the runtime of `source`. Only if it `may_wait` for this stream's earlier work
-    /// is a short copy direct, as `from` must be read before its borrow ends.
+    /// Copies from a view of the runtime of `source`. `from` must be read before its borrow ends, so a
+    /// copy straight into `to` waits for this stream's earlier work. With a `landing` stream of this
+    /// runtime, a short copy does not.
     pub(crate) fn copy_across<T: Pod>(
         &self,
         to: &mut BufferViewMut<'_, T>,
         from: (BufferView<'_, T>, &Stream),
-        may_wait: bool,
+        landing: Option<&Stream>,
     ) -> Result<()> {
         same_length(from.0.len(), to.len())?;
-        match (may_wait || from.0.size() > LONG) && self.reaches(from.1) {
-            true => self.copy_directly(to, from),
-            false => self.copy_through_host(to, from),
+        match landing.filter(|_| from.0.size() <= LONG) {
+            _ if !self.reaches(from.1) => self.copy_through_host(to, from),
+            None => self.copy_directly(to, from),
+            Some(landing) => match self.landing_block(landing, from.0)? {
+                None => self.copy_through_host(to, from),
+                Some(mut block) => {
+                    landing.copy_directly(&mut block.as_view_mut(), from)?;
+                    to.copy_from(self, block.as_view())?;
+                    self.record();
+                    Ok(())
+                }
+            },
+        }
+    }
+
+    /// `None` if a graph would get the block, or if making room for it might wait for this stream.
+    fn landing_block<T: Pod>(
+        &self,
+        landing: &Stream,
+        like: BufferView<'_, T>,
+    ) -> Result<Option<Buffer<T>>> {
+        let pool = &self.shared.pool;
+        if pool.observe(self.timeline.stream.capture())?.is_some() || !pool.can_grow(like.size()) {
+            return Ok(None);
+        }
+        match landing.uninit(like.len()) {
+            Err(Error::OutOfMemory(_) | Error::Asleep { .. }) => Ok(None),
+            other => other.map(Some),
         }
     }
 

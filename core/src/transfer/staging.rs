@@ -24,23 +24,24 @@ const CACHED_PIECE: usize = 8 * PIECE;
 /// By how many times `PIECE` the bus may be ahead of the host in a download.
 const LEAD: usize = LONG / PIECE;
 
-/// Who reads a copy's target next.
+/// How a copy writes its target.
 #[derive(Clone, Copy)]
-pub(crate) enum ReadBy {
-    Host,
-    Device,
+pub(crate) enum Stores {
+    Cached,
+    /// Past the processor's cache, for bytes that only the device will read.
+    Streaming,
 }
 
 /// Copies the second of each pair to the first, and runs `copied` on the first in order. The pairs are
 /// the pieces of one slice. One core moves about a sixth of what the bus can carry, so others help.
 fn copy_pieces<T: AsMut<[u8]>>(
     pairs: &mut [(T, impl AsRef<[u8]>)],
-    #[cfg_attr(not(feature = "std"), expect(unused))] read_by: ReadBy,
+    #[cfg_attr(not(feature = "std"), expect(unused))] stores: Stores,
     mut copied: impl FnMut(&mut T) -> Result<()>,
 ) -> Result<()> {
     #[cfg(feature = "std")]
     if super::helpers::would_join(pairs.iter().map(|(_, from)| from.as_ref().len()).sum()) {
-        return super::parallel::run(pairs, read_by, super::helpers::invite, copied);
+        return super::parallel::run(pairs, stores, super::helpers::invite, copied);
     }
     pairs.iter_mut().try_for_each(|(to, from)| {
         to.as_mut().copy_from_slice(from.as_ref());
@@ -58,12 +59,12 @@ fn has_many_threads() -> bool {
 }
 
 /// Copies between two host slices of one length.
-pub(crate) fn copy_on_host(to: &mut [u8], from: &[u8], read_by: ReadBy) -> Result<()> {
+pub(crate) fn copy_on_host(to: &mut [u8], from: &[u8], stores: Stores) -> Result<()> {
     if from.len() <= PIECE {
-        return copy_pieces(&mut [(to, from)], read_by, |_| Ok(()));
+        return copy_pieces(&mut [(to, from)], stores, |_| Ok(()));
     }
     let mut pairs: Vec<_> = to.chunks_mut(PIECE).zip(from.chunks(PIECE)).collect();
-    copy_pieces(&mut pairs, read_by, |_| Ok(()))
+    copy_pieces(&mut pairs, stores, |_| Ok(()))
 }
 
 impl Stream {
@@ -87,8 +88,8 @@ impl Stream {
         let (body, rest) = bytes.split_at(long_pieces * LONG_PIECE);
         // SAFETY: the two spans make up the caller's.
         unsafe {
-            self.send(addr, body.chunks(LONG_PIECE), ReadBy::Device, staged)?;
-            self.send(addr + body.len() as u64, rest.chunks(PIECE), ReadBy::Device, staged)
+            self.send(addr, body.chunks(LONG_PIECE), Stores::Streaming, staged)?;
+            self.send(addr + body.len() as u64, rest.chunks(PIECE), Stores::Streaming, staged)
         }
     }
 
@@ -99,7 +100,7 @@ impl Stream {
         &self,
         mut next: u64,
         pieces: Chunks<'_, u8>,
-        read_by: ReadBy,
+        stores: Stores,
         staged: &mut Vec<HostBuffer<u8>>,
     ) -> Result<()> {
         if pieces.len() == 0 {
@@ -110,7 +111,7 @@ impl Stream {
             staged.push(self.host_pool().uninit(piece.len())?);
         }
         let mut pairs: Vec<_> = staged[first..].iter_mut().zip(pieces).collect();
-        copy_pieces(&mut pairs, read_by, |piece| {
+        copy_pieces(&mut pairs, stores, |piece| {
             let addr = next;
             next += piece.count() as u64;
             // SAFETY: the piece's span is part of the caller's, and nobody else gets the piece.
@@ -137,7 +138,7 @@ impl Stream {
             // SAFETY: the round is part of the caller's span.
             unsafe {
                 match is_cached {
-                    true => self.send(addr, round.chunks(CACHED_PIECE), ReadBy::Host, staged),
+                    true => self.send(addr, round.chunks(CACHED_PIECE), Stores::Cached, staged),
                     false => self.stage(addr, round, staged),
                 }
             }?;
@@ -168,7 +169,7 @@ impl Stream {
             let arrived = in_flight.iter().take_while(|(_, fence)| fence.is_done()).count();
             let pieces = in_flight.drain(..arrived).zip(&mut targets);
             let mut pairs: Vec<_> = pieces.map(|((piece, _), to)| (to, piece)).collect();
-            copy_pieces(&mut pairs, ReadBy::Host, |_| {
+            copy_pieces(&mut pairs, Stores::Cached, |_| {
                 requests.next().transpose().map(|request| in_flight.extend(request))
             })?;
         }

@@ -1,10 +1,11 @@
 //! What a server needs besides memory: futures that never block, labels, counters and peer copies.
 
 use std::pin::pin;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Barrier, Mutex};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
+use tightfit::framework::Framework;
 use tightfit::{
     Array, Buffer, Error, HostPools, Infeed, Outfeed, Region, RegionVisitor, Slack, Value, mib,
     mock,
@@ -194,13 +195,67 @@ fn an_awaited_push_gets_past_a_stream_that_is_always_busy() {
 }
 
 #[test]
-fn a_short_copy_of_a_whole_buffer_is_queued_and_does_not_wait_for_its_stream() {
-    let gpus = [(); 2].map(|()| mock::Device::builder().peer_access(true).build());
-    let [(_, near), (_, far)] = gpus.each_ref().map(|gpu| start(gpu.builder()));
-    let (from, mut to) = (far.upload(&[9u8; 64]).unwrap(), near.zeros::<u8>(64).unwrap());
-    let hold = gpus[0].hold(&near);
-    gpus[0].fill(&near, to.address(), 64, 1);
-    near.copy_from_peer(&mut to, &from).unwrap();
-    drop(hold);
-    assert!(holds(&near, &to, 9) && gpus[0].check().is_ok());
+fn a_short_copy_of_a_whole_buffer_is_direct_and_does_not_wait_for_its_stream() {
+    for (limit, is_direct) in [(mib(64), true), (mib(2), false)] {
+        let gpus = [(); 2].map(|()| mock::Device::builder().peer_access(true).build());
+        let [(_, near), (_, far)] = gpus.each_ref().map(|gpu| start(gpu.builder().limit(limit)));
+        let (mut from, mut to) = (far.uninit::<u8>(MIB).unwrap(), near.zeros::<u8>(MIB).unwrap());
+        far.fill_bytes(&mut from, 9).unwrap();
+        let hold = gpus[0].hold(&near);
+        gpus[0].fill(&near, to.address(), mib(1), 1);
+        near.copy_from_peer(&mut to, &from).unwrap();
+        far.fill_bytes(&mut from, 0).and_then(|()| far.synchronize()).unwrap();
+        assert_eq!(gpus.iter().all(|gpu| gpu.usage().pinned_bytes == 0), is_direct);
+        drop(hold);
+        assert!(holds(&near, &to, 9) && gpus.iter().all(|gpu| gpu.check().is_ok()));
+        assert_eq!(near.runtime().stats().live_allocations, 1);
+    }
+}
+
+#[test]
+fn an_awaited_push_does_not_block_for_a_barrier() {
+    let gpu = mock::Device::new();
+    let (runtime, stream) = start(gpu.builder().limit(mib(4)));
+    let (framework, queue, unknown) = (Framework::new(runtime.clone()), gpu.stream(), gpu.stream());
+    let on = framework.stream(Arc::new(queue), true).unwrap();
+    let all = framework.allocate(&on, None, mib(4)).unwrap();
+    let hold = unknown.hold();
+    unknown.launch("late", move |memory| memory.fill(all, mib(4), [1; 4])).unwrap();
+    // SAFETY: a framework's block goes to another stream only behind all work.
+    unsafe { framework.free(all) }.unwrap();
+    let (infeed, data) = (runtime.infeed().unwrap(), vec![7; 2 * MIB]);
+    beside(infeed.push(&item(&data)), || drop(hold)).unwrap();
+    let value = infeed.pop(&stream).wait().unwrap();
+    assert!(value.arrays().all(|array| holds(&stream, array.bytes(), 7)));
+    assert_eq!((framework.figures().barriers, gpu.check()), (1, Ok(())));
+}
+
+#[test]
+fn an_awaited_push_does_not_block_for_a_rebalance() {
+    /// Stops the first change of pages at the barrier, twice.
+    struct Pause(Mutex<Option<Arc<Barrier>>>);
+    impl RegionVisitor for Pause {
+        fn gained(&self, _: &Region) {
+            let barrier = self.0.lock().unwrap().take();
+            barrier.inspect(|barrier| (0..2).for_each(|_| _ = barrier.wait()));
+        }
+        fn releasing(&self, _: &Region) {}
+    }
+    let builder = mock::Device::new().builder().limit(mib(4)).overflow(mib(4));
+    let (runtime, stream) = start(builder.on_report(|_| ()));
+    let (spike, infeed) = (stream.uninit::<u8>(4 * MIB), runtime.infeed().unwrap());
+    infeed.push(&item(&vec![7; 2 * MIB])).wait().unwrap();
+    let (value, outfeed) = (infeed.pop(&stream).wait().unwrap(), runtime.outfeed().unwrap());
+    drop(spike);
+    let barrier = Arc::new(Barrier::new(2));
+    Framework::new(runtime.clone()).observe_regions(Pause(Some(barrier.clone()).into()));
+    std::thread::scope(|scope| {
+        // SAFETY: all work goes by way of buffers.
+        scope.spawn(|| assert_eq!(unsafe { runtime.rebalance() }, Ok(mib(2))));
+        barrier.wait();
+        beside(outfeed.push(&value), || _ = barrier.wait()).unwrap();
+    });
+    assert!(
+        outfeed.pop().wait().unwrap().arrays().all(|array| array.bytes()[..] == vec![7; 2 * MIB])
+    );
 }

@@ -7,7 +7,7 @@ use crate::base::error::Result;
 use crate::base::rejected::Rejected;
 use crate::base::report::Caller;
 use crate::handles::stream::Stream;
-use crate::transfer::{HostMemory, ReadBy, Transfer, copy_on_host};
+use crate::transfer::{HostMemory, Stores, Transfer, copy_on_host};
 
 impl HostMemory for HostValue {
     fn is_busy(&self) -> bool {
@@ -89,7 +89,7 @@ impl Stream {
         from: &DeviceValue,
     ) -> Result<()> {
         to.copy_each(from, |to, from| match from.host_copy() {
-            Some(kept) => copy_on_host(to.bytes_mut(), kept.bytes(), ReadBy::Host),
+            Some(kept) => copy_on_host(to.bytes_mut(), kept.bytes(), Stores::Cached),
             None => self.read(to.bytes_mut(), from.bytes()),
         })
     }
@@ -152,7 +152,7 @@ impl Stream {
 
     fn queue_read_value(&self, to: &mut HostValue, from: &DeviceValue) -> Result<()> {
         to.copy_each(from, |to, from| match from.host_copy() {
-            Some(kept) => copy_on_host(to.bytes_mut(), kept.bytes(), ReadBy::Host),
+            Some(kept) => copy_on_host(to.bytes_mut(), kept.bytes(), Stores::Cached),
             None => from.bytes().as_view().queue_read(self, &mut to.bytes),
         })
     }

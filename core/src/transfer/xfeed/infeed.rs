@@ -16,7 +16,7 @@ use crate::base::shape::Shape;
 use crate::handles::stream::Stream;
 use crate::host::HostBuffer;
 use crate::transfer::value::{Array, DeviceValue, HostValue, Value};
-use crate::transfer::{Direction, ReadBy, copy_on_host};
+use crate::transfer::{Direction, Stores, copy_on_host};
 
 /// A FIFO of values on their way to the device. An item's upload starts when it is pushed, and the
 /// consumer's stream waits for it while the host does not. Clones are the same queue.
@@ -93,7 +93,7 @@ impl<L: Send + 'static> Infeed<L> {
             let item = if self.is_small(room.bytes) {
                 let mut host = stream.host_value(value)?;
                 for (to, from) in host.arrays_mut().zip(value.arrays()) {
-                    copy_on_host(to.bytes_mut(), from.bytes(), ReadBy::Device)?;
+                    copy_on_host(to.bytes_mut(), from.bytes(), Stores::Streaming)?;
                 }
                 Item::Small(host)
             } else {

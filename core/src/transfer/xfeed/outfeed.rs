@@ -8,7 +8,7 @@ use crate::base::error::{Error, Result};
 use crate::handles::stream::Stream;
 use crate::order::timeline::Fence;
 use crate::transfer::value::{Array, DeviceValue, HostValue, Value};
-use crate::transfer::{ReadBy, copy_on_host};
+use crate::transfer::{Stores, copy_on_host};
 
 /// A FIFO of values on their way to the host. An item's download is queued when it is pushed, behind
 /// the work that writes it, and it holds its room until it is taken. Clones are the same queue.
@@ -70,7 +70,7 @@ impl<L: Send + 'static> Outfeed<L> {
         Operation::new(move |waker| {
             let mut front = ready!(self.arrived(&mut has_run_hook, waker))?;
             to.copy_each(&front.item().value, |to, from| {
-                copy_on_host(to.bytes_mut(), from.bytes(), ReadBy::Host)
+                copy_on_host(to.bytes_mut(), from.bytes(), Stores::Cached)
             })?;
             Poll::Ready(Ok(take(front).label))
         })
