@@ -9,6 +9,8 @@ use cudarc::driver::sys;
 use tightfit::{Buffer, Runtime, cuda, gib, mib};
 use timing::{race, timed};
 
+/// Many, as the driver's own time varies by more than the pool adds.
+const ROUNDS: usize = 41;
 const SIZE: usize = gib(16) as usize;
 const STEP: usize = mib(2) as usize;
 

@@ -7,6 +7,7 @@ use cudarc::driver::result;
 use tightfit::{Runtime, cuda};
 use timing::{race, timed};
 
+const ROUNDS: usize = 9;
 const BLOCKS: usize = 4000;
 const SIZE: u64 = 4096;
 

@@ -11,6 +11,7 @@ use cudarc::nvrtc::Ptx;
 use tightfit::{Array, Infeed, Runtime, Shape, Value, cuda};
 use timing::{race, timed};
 
+const ROUNDS: usize = 9;
 const MIB: usize = 1 << 20;
 
 /// The driver by itself, on streams and memory of its own.

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-const ROUNDS: usize = 9;
+use crate::ROUNDS;
 
 /// The median time of each contender, after a round to warm up. They take turns, so that drift hits
 /// all alike.

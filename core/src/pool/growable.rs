@@ -13,6 +13,18 @@ use crate::order::timeline::{Fence, unless_capturing};
 use crate::vm::Residency;
 use crate::vm::regions::refuse_visitor;
 
+impl Shard {
+    /// A shrink comes with its `users`. The error is how many bytes of pages are missing.
+    #[inline(always)]
+    fn resize(&mut self, addr: u64, bytes: u64, users: Option<Users>) -> Result<(), u64> {
+        let is_open = users.is_some() || !(self.is_lost() || self.is_asleep());
+        is_open.then_some(()).ok_or(1u64)?;
+        self.arena.need(addr, bytes, users)?;
+        self.blocks.resize(&mut self.arena, addr, bytes);
+        Ok(())
+    }
+}
+
 impl Pool {
     /// Returns the address of a new block of no bytes, which can grow to the request's.
     pub fn open_growable(&self, request: &Request<'_>, note: Option<Note>) -> Result<u64> {
@@ -76,21 +88,18 @@ impl Pool {
         users
     }
 
+    /// Grows a block within the pages that it has, and returns whether they are enough.
+    pub fn grow_warm(&self, tag: TagId, addr: u64, bytes: u64) -> bool {
+        self.shards.home(tag).with(|shard| shard.resize(addr, bytes, None).is_ok())
+    }
+
     /// Gives a block the request's bytes. A shrink comes with its `users`, and cannot fail.
     pub fn resize(&self, addr: u64, request: &Request<'_>, users: Option<Users>) -> Result<()> {
-        let (shard, bytes, is_growth) =
-            (self.shards.home(request.tag), request.bytes, users.is_none());
-        let attempt = |shard: &mut Shard, users| {
-            let is_open = !is_growth || !(shard.is_lost() || shard.is_asleep());
-            is_open
-                .then_some(())
-                .ok_or(1u64)
-                .and_then(|()| shard.arena.need(addr, bytes, users))?;
-            shard.blocks.resize(&mut shard.arena, addr, bytes);
-            Ok::<_, u64>(())
-        };
+        let (shard, bytes) = (self.shards.home(request.tag), request.bytes);
         let users = users.map(|users| self.behind_barrier(users));
-        let Err(missing) = shard.with(|shard| attempt(shard, users)) else { return Ok(()) };
+        let Err(missing) = shard.with(|shard| shard.resize(addr, bytes, users)) else {
+            return Ok(());
+        };
         let size = round_up(missing, self.config.granule());
         self.observe(self.make_room(shard, size))?;
         self.in_lane(request, |lane| {

@@ -49,15 +49,18 @@ impl<T: Pod> Buffer<T> {
         }
         if len != self.len {
             let (stream, size) = (&self.raw.stream, size_of_array::<T>(len)?);
-            let users = (len < self.len).then(|| self.raw.all_users());
+            let (shared, is_growth) = (&stream.shared, len > self.len);
+            if is_growth
+                && shared.is_plain
+                && shared.pool.grow_warm(stream.tag, self.raw.addr, size)
+            {
+                self.len = len;
+                return Ok(());
+            }
+            let users = (!is_growth).then(|| self.raw.all_users());
             let request = stream.request(Owner::Growable, None, (size, QUANTUM));
-            stream.shared.resize(
-                (self.raw.addr, self.size()),
-                request,
-                users,
-                Location::caller(),
-            )?;
-            if len < self.len {
+            shared.resize((self.raw.addr, self.size()), request, users, Location::caller())?;
+            if !is_growth {
                 self.raw.uses.of(WHOLE).end_uses();
             }
             self.len = len;
