@@ -81,6 +81,7 @@ CASE(a_fraction_of_zero_serves_nothing_and_none_lifts_the_limit) {
   caching::setMemoryFraction(1, 0);
   EXPECT(allocate(64 * kMiB).get());
   EXPECT(throws<c10::OutOfMemoryError>("can never fit", [] { allocate(65 * kMiB); }));
+  EXPECT(throws<c10::OutOfMemoryError>("allocate more than 1EB", [] { allocate(1ul << 62); }));
 }
 
 CASE(caching_can_be_turned_off_and_on) {

@@ -261,8 +261,9 @@ class Blocks {
     for (const auto& observer : observers) observer(device, size, now.limit, free);
     // It begins as PyTorch's does, which libraries that retry with a smaller batch look for.
     using c10::CachingAllocator::format_size;
+    auto asked = size >> 60 ? "more than 1EB memory" : format_size(size);
     C10_THROW_ERROR(OutOfMemoryError,
-                    c10::str("CUDA out of memory. Tried to allocate ", format_size(size), ". GPU ",
+                    c10::str("CUDA out of memory. Tried to allocate ", asked, ". GPU ",
                              int(device), " has a total capacity of ", format_size(total),
                              ". tightfit: ", why));
   }
