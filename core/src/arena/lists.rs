@@ -11,7 +11,7 @@ use crate::base::addr::{QUANTUM, Span, round_up};
 use crate::heap::{ChunkId, Heap, ListId, ensure};
 use crate::order::lanes::{CLEAN, LaneId, Lanes, VACANT};
 use crate::order::timeline::Timeline;
-use crate::vm::{Hole, Tier};
+use crate::vm::{Hole, Pages, Tier};
 
 /// Stands for every list that is not open. It stays empty.
 const CLOSED: ListId = ListId(0);
@@ -44,6 +44,11 @@ pub(crate) struct Header {
     /// and the table of blocks keeps nothing more about it.
     pub owner: Owner,
     pub plain_owner: Option<Owner>,
+}
+
+/// Whether a hole of this size would make the pool grow by much, were it kept from other streams.
+pub(super) fn is_much(size: u64, pages: &Pages) -> bool {
+    size > pages.bytes() / 16
 }
 
 /// The lists that one request may take from.
@@ -103,13 +108,15 @@ impl FreeLists {
         &mut self,
         lane: LaneId,
         tier: Tier,
-        size: u64,
-        most: u64,
+        (size, most): (u64, u64),
+        pages: &Pages,
     ) -> Option<ChunkId> {
         let (reach @ Reach([own, clean]), open) = (self.reach(lane, tier), self.list(VACANT, tier));
         self.lanes[lane].pin();
         if clean != CLOSED && !self.heap.is_empty(clean) {
-            return self.take_from_either(reach, open, size, most).or_else(|| self.miss(lane));
+            return self
+                .take_from_either(reach, open, (size, most), pages)
+                .or_else(|| self.miss(lane));
         }
         self.heap.take_chosen(own, (size, most), open).or_else(|| self.miss(lane))
     }
@@ -120,17 +127,23 @@ impl FreeLists {
         None
     }
 
+    /// A request for much of the pool leaves the clean list alone if it can. Its lane's hole would else lie
+    /// idle, where no other stream may have it while the device lags.
     #[inline(never)]
     fn take_from_either(
         &mut self,
         reach: Reach,
         open: ListId,
-        size: u64,
-        most: u64,
+        (size, most): (u64, u64),
+        pages: &Pages,
     ) -> Option<ChunkId> {
         let (heap, Reach([own, clean])) = (&self.heap, reach);
         let fit = match (heap.choose(own, size, open), heap.choose(clean, size, open)) {
-            (Some(own), Some(clean)) if heap[clean].size < heap[own].size => clean,
+            (Some(own), Some(clean))
+                if heap[clean].size < heap[own].size && !is_much(size, pages) =>
+            {
+                clean
+            }
             (own, clean) => own.or(clean)?,
         };
         if reach.has(heap, heap[fit].prev) {

@@ -134,7 +134,7 @@ impl Arena {
         size: u64,
         most: u64,
     ) -> Option<(ChunkId, Header)> {
-        let id = self.lists.take_best_fit(lane, tier, size, most)?;
+        let id = self.lists.take_best_fit(lane, tier, (size, most), self.table.pages())?;
         Some((id, Header { lane, tier, ..Header::default() }))
     }
 
@@ -163,6 +163,10 @@ impl Arena {
         let id = self.lists.take(Hole { span, first, tier });
         self.claim_for(id, want);
         Some(self.offset(id, addr))
+    }
+
+    pub fn has_much_free(&self, lane: LaneId) -> bool {
+        lists::is_much(self.lists.largest(lane), self.table.pages())
     }
 
     /// The home addresses of a claim's bytes, in order.

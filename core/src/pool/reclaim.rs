@@ -15,8 +15,6 @@ pub(super) const DEPTH: usize = 64;
 pub(super) const ALL: usize = usize::MAX;
 /// How many deferred blocks each deferred free looks at. More than one, so that the queue shrinks.
 const LOOK_BACK: usize = 2;
-/// A hole of more than this fraction of the pool is worth an event before anybody wants it.
-const MUCH: u64 = 16;
 
 /// Whose frees to collect.
 #[derive(Clone, Copy)]
@@ -106,7 +104,7 @@ impl Pool {
     /// Left to their next miss, the event would stand behind all later work too.
     pub(super) fn record_frees(&self, shard: &Lock<Shard>, lane: LaneId) -> Result<()> {
         let fence = shard.with(|Shard { arena, .. }| {
-            let is_wanted = arena.lists.largest(lane) > arena.table.pages().bytes() / MUCH;
+            let is_wanted = arena.has_much_free(lane);
             let lanes = &mut arena.lists.lanes;
             let ticket = *lanes[lane].stamps().end();
             (is_wanted && lanes.queued() > 1).then(|| Scope::All.fence(lanes, lane, ticket))?

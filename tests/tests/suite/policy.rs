@@ -252,3 +252,17 @@ fn old_frees_serve_another_stream_while_the_device_lags() {
     let _large = second.uninit::<u8>(mib(256) as usize).unwrap();
     assert_eq!(runtime.stats().reserved, before);
 }
+
+#[test]
+fn a_large_request_leaves_the_memory_that_any_stream_may_have() {
+    let (runtime, first) = start(mock::Device::new().builder());
+    let second = runtime.stream().unwrap();
+    let own = first.allocate(mib(160)).unwrap();
+    let [_wall, theirs] = [mib(4), mib(128)].map(|size| second.allocate(size).unwrap());
+    free(&runtime, theirs);
+    second.synchronize().unwrap();
+    // Its miss collects what the second stream has freed.
+    first.allocate(256).unwrap();
+    free(&runtime, own);
+    assert_eq!(first.allocate(mib(128)), Ok(own));
+}
