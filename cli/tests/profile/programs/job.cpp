@@ -1,11 +1,13 @@
 // A program on the driver's API, with a mode for each test. The tests find lines by their `@` marks.
 #include <dlfcn.h>
+#include <link.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <string>
 #include <thread>
 #include <vector>
@@ -113,15 +115,24 @@ APART void family(char* program) {
     thrust::allocate<char>(2 * MIB);
 }
 
-// Each child loads a library, and was forked while another thread's stack was being taken.
+// Once it is armed, the next look at the list of libraries lingers, with the linker's lock held.
+static std::atomic<bool> is_armed, is_lingering;
+
+extern "C" int dl_iterate_phdr(int (*visit)(dl_phdr_info*, size_t, void*), void* data) {
+    auto real = reinterpret_cast<decltype(&dl_iterate_phdr)>(dlsym(RTLD_NEXT, "dl_iterate_phdr"));
+    auto linger = [](dl_phdr_info*, size_t, void*) { return is_lingering = true, usleep(200000), 1; };
+    if (is_armed.exchange(false)) real(linger, nullptr);
+    return real(visit, data);
+}
+
 APART void forks() {
     churn(1);
-    std::thread([] { for (use_gpu(0);;) churn(1); }).detach();
-    for (int status, count = 0; count < 1000; count++) {
-        if (fork() == 0) alarm(30), _exit(!dlopen("libresolv.so.2", RTLD_NOW));
-        CHECK(wait(&status) < 0 || status);
-    }
-    _exit(0);
+    std::thread other([] { use_gpu(0), is_armed = true, churn(1); });
+    for (alarm(60); !is_lingering;) std::this_thread::yield();
+    if (fork() == 0) alarm(20), _exit(!dlopen("libresolv.so.2", RTLD_NOW));
+    int status;
+    CHECK(wait(&status) < 0 || status);
+    other.join();
 }
 
 APART void pages() {
