@@ -104,7 +104,7 @@ test() {
     local status=0
     # One at a time, as some fill the GPU. With few hardware queues, a held stream would stall others.
     for program in "$kit"/tests/*; do
-        CUDA_DEVICE_MAX_CONNECTIONS=32 "$program" --ignored --skip for_three_minutes --test-threads 1 || status=1
+        CUDA_DEVICE_MAX_CONNECTIONS=32 "$program" --ignored --skip for_three_minutes --skip on_the_mock --test-threads 1 || status=1
     done
     "$kit/examples/pipeline" cuda
     return $status

@@ -7,7 +7,7 @@
 # Each stage is the script of its name in scripts/long, which says what it needs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-stages=(firmware rust-only install fuzz tsan plant)
+stages=(extras firmware rust-only install fuzz tsan plant)
 
 [ $# -gt 0 ] || set -- "${stages[@]}"
 for stage; do

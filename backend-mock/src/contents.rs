@@ -39,7 +39,8 @@ impl Data {
     pub fn copy_to(&self, into: &mut [u8]) {
         match self {
             Self::Pattern(bytes) => {
-                into.chunks_mut(4).for_each(|c| c.copy_from_slice(&bytes[..c.len()]))
+                let run = bytes.repeat(into.len().div_ceil(4).clamp(1, 1024));
+                into.chunks_mut(run.len()).for_each(|c| c.copy_from_slice(&run[..c.len()]))
             }
             Self::Bytes(bytes, offset) => into.copy_from_slice(&bytes[*offset..][..into.len()]),
         }

@@ -7,7 +7,6 @@ cd "$(dirname "$0")/../.."
 export RUSTC_BOOTSTRAP=1 RUSTFLAGS=-Zsanitizer=thread CARGO_TARGET_DIR=target/tsan TSAN_OPTIONS=halt_on_error=1
 [ -z "${RUST_SOURCES:-}" ] || export __CARGO_TESTS_ONLY_SRC_ROOT=$RUST_SOURCES
 
-# The random programs have one thread. The sanitizer cannot follow a fork, and needs tens of GiB to
-# watch the largest array.
+# The random programs have one thread. The sanitizer cannot follow a fork.
 cargo test -Zbuild-std --target "$(rustc --print host-tuple)" -p tightfit-conformance --test suite -- \
-    --skip random_ --skip process:: --skip above_2_gib "$@"
+    --skip random_ --skip process:: "$@"

@@ -92,6 +92,7 @@ fn above_2_gib(rig: &dyn Rig) {
 }
 
 #[test]
+#[ignore = "needs several GB; scripts/long.sh runs it"]
 fn an_array_above_2_gib_round_trips_on_the_mock() {
     above_2_gib(&mock::Device::new());
 }
