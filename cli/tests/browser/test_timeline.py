@@ -2,6 +2,8 @@
 
 import random
 import re
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import pytest
@@ -23,14 +25,24 @@ def about(start: float, end: float) -> object:
     return pytest.approx((start, end), abs=0.01)
 
 
-def touch(page: Page, *fingers: tuple[float, float]) -> None:
-    """Each finger slides from one share of the plot's width to another."""
+def swipe(page: Page, *paths: Sequence[tuple[int, int]]) -> None:
+    """Each finger flicks from one pixel to another. Its events say when they happened, so the
+    browser sees the same speed however busy the machine is."""
     session = page.context.new_cdp_session(page)
-    paths = [[point(page.locator(PLOT), share) for share in finger] for finger in fingers]
-    for kind, part in [("touchStart", 0), ("touchMove", 0.5), ("touchMove", 1)]:
-        points = [{"x": a + part * (b - a), "y": y} for (a, y), (b, _) in paths]
-        session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
-    session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    began = time.time()
+    for frame, kind in enumerate(["touchStart", *["touchMove"] * 4, "touchEnd"]):
+        points = [
+            {"x": x + frame / 4 * (to_x - x), "y": y + frame / 4 * (to_y - y)}
+            for (x, y), (to_x, to_y) in paths
+            if kind != "touchEnd"
+        ]
+        event = {"type": kind, "touchPoints": points, "timestamp": began + frame / 120}
+        session.send("Input.dispatchTouchEvent", event)
+
+
+def touch(page: Page, *fingers: tuple[float, float], on: str = PLOT) -> None:
+    """Each finger slides from one share of the width to another."""
+    swipe(page, *([point(page.locator(on), share) for share in finger] for finger in fingers))
 
 
 def test_the_marks_give_their_own_figures(explain: Open) -> None:
@@ -107,8 +119,29 @@ def test_fingers_read_and_zoom(explain: Open) -> None:
     assert shown(page) == about(0.375, 0.625)
     touch(page, (0.2, 0.6))
     assert shown(page) == about(0.425, 0.525)
+
+
+@pytest.mark.parametrize(
+    ("on", "fingers"),
+    [(PLOT, [(0.2, 0.6)]), (PLOT, [(0.1, 0.5), (0.3, 0.9)]), (".overview", [(0.2, 0.6)])],
+)
+def test_the_tap_after_a_flick_is_not_lost(
+    explain: Open, on: str, fingers: list[tuple[float, float]]
+) -> None:
+    page = explain(*LONG_LOG, reader="phone")
+    page.get_by_label("Zoom in").tap()
+    touch(page, *fingers, on=on)
     page.get_by_label("Zoom to the failure").tap()
-    assert shown(page) == pytest.approx((34_970 / OPERATIONS, 35_169 / OPERATIONS))
+    expect(page.locator(".range")).to_contain_text(re.compile(r"34,970\D+35,169"))
+
+
+def test_a_finger_on_the_plot_still_scrolls_the_page(explain: Open) -> None:
+    page = explain(*LONG_LOG, reader="phone")
+    path = [point(page.locator(PLOT), 0.5, 0.9), point(page.locator(PLOT), 0.6, 0.1)]
+    before = page.evaluate("scrollY")
+    swipe(page, path)
+    page.wait_for_function("before => scrollY > before", arg=before)
+    assert shown(page) == (0, 1)
 
 
 def test_noise_gets_fewer_columns_and_keeps_its_spike(

@@ -3,6 +3,22 @@
 // How near a mark catches a pointer, and how far a pointer moves before it drags, in pixels.
 const REACH = { mouse: 6, pen: 10, touch: 16 };
 
+// Keeps sideways swipes and pinches from the browser. `touch-action` stops them from scrolling, but
+// Chromium still starts a fling, unseen, and spends the next tap on stopping it.
+function claimSwipes(element) {
+  let first;
+  const claim = (event) => {
+    const [across, down] = ["screenX", "screenY"].map((axis) => Math.abs(event.touches[0][axis] - first[axis]));
+    if (event.cancelable && (event.touches.length > 1 || across > down)) event.preventDefault();
+  };
+  const begin = (event) => {
+    first = event.touches[0];
+    // A finger's events go to the shape that it came down on, also once zooming has replaced that.
+    event.target.addEventListener("touchmove", claim, { passive: false });
+  };
+  element.addEventListener("touchstart", begin, { passive: false });
+}
+
 class Timeline {
   constructor(section, data) {
     this.section = section;
@@ -114,6 +130,7 @@ class Timeline {
     let gesture = null;
     const covered = ({ column, share }) => [column, plot.from + share * plot.span].sort((a, b) => a - b);
 
+    claimSwipes(svg);
     svg.onpointerdown = (event) => {
       if (event.button !== 0) return;
       const share = this.shareAt(event);
@@ -217,6 +234,7 @@ class Timeline {
     const { plot } = this;
     const overview = this.section.querySelector(".overview");
     const centre = (event) => this.show(this.shareAt(event) * plot.length - plot.span / 2, plot.span);
+    claimSwipes(overview);
     overview.onpointerdown = (event) => {
       overview.setPointerCapture(event.pointerId);
       centre(event);
