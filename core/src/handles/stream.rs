@@ -131,6 +131,7 @@ impl Stream {
             lane: private.unwrap_or(self.lane),
             timeline: &self.timeline,
             is_private: private.is_some(),
+            is_optional: false,
             address: None,
             margins: (0, 0),
             flush: None,

@@ -26,6 +26,9 @@ pub(crate) struct Request<'a> {
     pub lane: LaneId,
     pub timeline: &'a Arc<Timeline>,
     pub is_private: bool,
+    /// The caller can do without the block. It gets one only if no wait, spill or overflow is needed, and
+    /// otherwise [`Error::WouldBlock`], which is not counted or logged as a failure.
+    pub is_optional: bool,
     /// Where the block must lie, in the free memory of its private lane.
     pub address: Option<u64>,
     /// Bytes to keep free before and after the block.

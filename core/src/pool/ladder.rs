@@ -83,6 +83,9 @@ impl Pool {
             let mut attempt =
                 Attempt::new(self, shard, Want { lane, ..want })?.on(&*request.timeline.stream);
             self.tag(request.tag).check_awake()?;
+            if request.is_optional {
+                return attempt.try_rung(Collect, request)?.ok_or(Error::WouldBlock);
+            }
 
             let (ceiling, mut before) = (attempt.ceiling(), (0, 0));
             if want.size <= ceiling + self.config.choices.overflow {

@@ -146,11 +146,6 @@ impl Pool {
         self.budget.with(|budget| budget.ceiling)
     }
 
-    /// Whether the limit leaves room for a block of this size in new memory, with its guards.
-    pub fn can_grow(&self, bytes: u64) -> bool {
-        self.mapper.charged() + bytes + 2 * self.config.granule() <= self.ceiling()
-    }
-
     /// Returns whether more than the new limit is reserved. One that holds nothing stops all growth.
     pub fn set_limit(&self, limit: u64) -> Result<bool> {
         let ceiling = config::ceiling(&self.config.info, Some(limit)).unwrap_or(0);

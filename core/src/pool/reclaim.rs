@@ -104,10 +104,10 @@ impl Pool {
     /// Left to their next miss, the event would stand behind all later work too.
     pub(super) fn record_frees(&self, shard: &Lock<Shard>, lane: LaneId) -> Result<()> {
         let fence = shard.with(|Shard { arena, .. }| {
-            let is_wanted = arena.has_much_free(lane);
+            let is_wanted = arena.lists.lanes.queued() > 1 && arena.has_much_free(lane);
             let lanes = &mut arena.lists.lanes;
             let ticket = *lanes[lane].stamps().end();
-            (is_wanted && lanes.queued() > 1).then(|| Scope::All.fence(lanes, lane, ticket))?
+            is_wanted.then(|| Scope::All.fence(lanes, lane, ticket))?
         });
         fence.map_or(Ok(()), |(_, fence)| fence.record())
     }

@@ -19,12 +19,12 @@ impl Stream {
     /// been read, and the rest is queued on this stream.
     ///
     /// It is like [`BufferViewMut::copy_from_peer`], but up to 96 MiB it does not wait for this stream.
-    /// With peer access, the bytes land in a temporary block of this runtime for that. If its limit leaves
-    /// no room for one, they pass through the host.
+    /// With peer access, the bytes land in a temporary block of this runtime for that. If there is no
+    /// room for one without a wait, they pass through the host.
     pub fn copy_from_peer<T: Pod>(&self, to: &mut Buffer<T>, from: &Buffer<T>) -> Result<()> {
         let source = &from.stream().runtime().download_stream()?;
-        let landing = &self.runtime().landing_stream()?;
-        self.copy_across(&mut to.as_view_mut(), (from.as_view(), source), Some(landing))
+        let landing = || self.runtime().landing_stream();
+        self.copy_across_early(&mut to.as_view_mut(), (from.as_view(), source), landing)
     }
 }
 
@@ -34,7 +34,7 @@ impl<T: Pod> BufferViewMut<'_, T> {
     /// With peer access between the devices the copy is direct, so the call waits for the stream's earlier
     /// work. Without, the bytes pass through pinned host memory, in pieces that overlap.
     pub fn copy_from_peer(&mut self, stream: &Stream, from: BufferView<'_, T>) -> Result<()> {
-        stream.copy_across(self, (from, &from.stream().runtime().download_stream()?), None)
+        stream.copy_across(self, (from, &from.stream().runtime().download_stream()?))
     }
 }
 

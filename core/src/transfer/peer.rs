@@ -30,44 +30,46 @@ fn between<T>(
 
 impl Stream {
     /// Copies from a view of the runtime of `source`. `from` must be read before its borrow ends, so a
-    /// copy straight into `to` waits for this stream's earlier work. With a `landing` stream of this
-    /// runtime, a short copy does not.
+    /// direct copy waits for this stream's earlier work.
     pub(crate) fn copy_across<T: Pod>(
         &self,
         to: &mut BufferViewMut<'_, T>,
         from: (BufferView<'_, T>, &Stream),
-        landing: Option<&Stream>,
     ) -> Result<()> {
         same_length(from.0.len(), to.len())?;
-        match landing.filter(|_| from.0.size() <= LONG) {
-            _ if !self.reaches(from.1) => self.copy_through_host(to, from),
-            None => self.copy_directly(to, from),
-            Some(landing) => match self.landing_block(landing, from.0)? {
-                None => self.copy_through_host(to, from),
-                Some(mut block) => {
-                    landing.copy_directly(&mut block.as_view_mut(), from)?;
-                    to.copy_from(self, block.as_view())?;
-                    self.record();
-                    Ok(())
-                }
-            },
+        match self.reaches(from.1) {
+            true => self.copy_directly(to, from),
+            false => self.copy_through_host(to, from),
         }
     }
 
-    /// `None` if a graph would get the block, or if making room for it might wait for this stream.
-    fn landing_block<T: Pod>(
+    /// The same, but a short copy does not wait for this stream. A direct one goes to a temporary block
+    /// first, on the stream that `landing` gives, which is of this runtime and has no other work.
+    pub(crate) fn copy_across_early<T: Pod>(
         &self,
-        landing: &Stream,
-        like: BufferView<'_, T>,
-    ) -> Result<Option<Buffer<T>>> {
-        let pool = &self.shared.pool;
-        if pool.observe(self.timeline.stream.capture())?.is_some() || !pool.can_grow(like.size()) {
-            return Ok(None);
+        to: &mut BufferViewMut<'_, T>,
+        from: (BufferView<'_, T>, &Stream),
+        landing: impl FnOnce() -> Result<Stream>,
+    ) -> Result<()> {
+        same_length(from.0.len(), to.len())?;
+        if from.0.size() > LONG {
+            return self.copy_across(to, from);
         }
-        match landing.uninit(like.len()) {
-            Err(Error::OutOfMemory(_) | Error::Asleep { .. }) => Ok(None),
-            other => other.map(Some),
+        // A graph would get the block.
+        if !self.reaches(from.1) || self.capture()?.is_some() {
+            return self.copy_through_host(to, from);
         }
+        let landing = landing()?;
+        let mut block = match Buffer::optional(&landing, from.0.len()) {
+            Err(Error::WouldBlock | Error::Asleep { .. }) => {
+                return self.copy_through_host(to, from);
+            }
+            other => other?,
+        };
+        landing.copy_directly(&mut block.as_view_mut(), from)?;
+        to.copy_from(self, block.as_view())?;
+        self.record();
+        Ok(())
     }
 
     /// A failure may be either device's, and shows again on the way through the host if it lasts.

@@ -196,19 +196,29 @@ fn an_awaited_push_gets_past_a_stream_that_is_always_busy() {
 
 #[test]
 fn a_short_copy_of_a_whole_buffer_is_direct_and_does_not_wait_for_its_stream() {
-    for (limit, is_direct) in [(mib(64), true), (mib(2), false)] {
-        let gpus = [(); 2].map(|()| mock::Device::builder().peer_access(true).build());
-        let [(_, near), (_, far)] = gpus.each_ref().map(|gpu| start(gpu.builder().limit(limit)));
-        let (mut from, mut to) = (far.uninit::<u8>(MIB).unwrap(), near.zeros::<u8>(MIB).unwrap());
+    // The capacity, the limit, and how much of it is reserved and free.
+    for (capacity, limit, free, is_direct) in
+        [(64, 64, 0, true), (64, 16, 14, true), (64, 2, 0, false), (2, 2, 0, false)]
+    {
+        let new = |capacity| mock::Device::builder().capacity(capacity).peer_access(true).build();
+        let gpus = [new(mib(capacity)), new(mib(64))];
+        let no_spill = |_: &_| panic!("the copy can do without the block");
+        let builder = gpus[0].builder().limit(mib(limit)).overflow(mib(capacity - limit));
+        let (runtime, near) = start(builder.spill_hook(no_spill));
+        let (_, far) = start(gpus[1].builder());
+        let (mut from, mut to) =
+            (far.uninit::<u8>(2 * MIB).unwrap(), near.zeros::<u8>(2 * MIB).unwrap());
+        drop(runtime.stream().unwrap().zeros::<u8>(free * MIB).unwrap());
+        runtime.synchronize().unwrap();
         far.fill_bytes(&mut from, 9).unwrap();
         let hold = gpus[0].hold(&near);
-        gpus[0].fill(&near, to.address(), mib(1), 1);
+        gpus[0].fill(&near, to.address(), mib(2), 1);
         near.copy_from_peer(&mut to, &from).unwrap();
         far.fill_bytes(&mut from, 0).and_then(|()| far.synchronize()).unwrap();
-        assert_eq!(gpus.iter().all(|gpu| gpu.usage().pinned_bytes == 0), is_direct);
+        assert_eq!(gpus.iter().all(|gpu| gpu.usage().pinned_bytes == 0), is_direct, "{limit}");
         drop(hold);
         assert!(holds(&near, &to, 9) && gpus.iter().all(|gpu| gpu.check().is_ok()));
-        assert_eq!(near.runtime().stats().live_allocations, 1);
+        assert_eq!((runtime.stats().live_allocations, runtime.counters().failed_requests), (1, 0));
     }
 }
 

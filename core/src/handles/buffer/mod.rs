@@ -7,6 +7,7 @@ mod view;
 
 use core::fmt;
 use core::marker::PhantomData;
+use core::panic::Location;
 
 use bytemuck::Pod;
 
@@ -19,7 +20,7 @@ use crate::handles::stream::Stream;
 
 use crate::order::lanes::PrivateKey;
 use crate::order::timeline::Capture;
-use crate::pool::Users;
+use crate::pool::{Request, Users};
 use uses::{Access, Uses, WHOLE};
 pub use view::{BufferView, BufferViewMut};
 
@@ -65,6 +66,15 @@ impl<T: Pod> Buffer<T> {
             }
         }?;
         Ok(Self::at(addr, len, stream, capture))
+    }
+
+    /// For a stream that never captures. See [`Request::is_optional`].
+    #[track_caller]
+    pub(crate) fn optional(stream: &Stream, len: usize) -> Result<Self> {
+        let shape = (size_of_array::<T>(len)?, QUANTUM.max(align_of::<T>() as u64));
+        let request = Request { is_optional: true, ..stream.request(Owner::Buffer, None, shape) };
+        let addr = stream.shared.allocate_fully(request, Location::caller())?;
+        Ok(Self::at(addr, len, stream, None))
     }
 
     fn at(addr: u64, len: usize, stream: &Stream, capture: Option<Capture>) -> Self {
