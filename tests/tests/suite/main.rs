@@ -12,6 +12,7 @@ mod graphs;
 mod growable;
 mod headroom;
 mod host_pools;
+mod importer;
 mod jobs;
 mod kinds;
 mod mock_device;

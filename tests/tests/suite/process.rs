@@ -15,7 +15,7 @@ const IS_CHILD: &str = "TIGHTFIT_TEST_CHILD";
 
 /// In the child, runs `case` and exits. In the parent, gives the command that runs this test as a
 /// child, behind the words of `launcher`.
-fn as_child(launcher: &[&str], case: impl FnOnce()) -> Command {
+pub fn as_child(launcher: &[&str], case: impl FnOnce()) -> Command {
     if std::env::var_os(IS_CHILD).is_some() {
         case();
         println!("the case ran");
@@ -29,7 +29,7 @@ fn as_child(launcher: &[&str], case: impl FnOnce()) -> Command {
 }
 
 /// The standard error of a child that must succeed.
-fn complaints(command: &mut Command) -> String {
+pub fn complaints(command: &mut Command) -> String {
     let output = command.output().unwrap();
     let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
     assert_eq!(output.status.code(), Some(0), "{stderr}");

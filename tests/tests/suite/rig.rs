@@ -6,10 +6,13 @@ use std::sync::{Arc, Mutex};
 
 use cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg, sys};
 use cudarc::nvrtc::Ptx;
+use tightfit::backend::DeviceMemory;
 use tightfit::{Buffer, Error, OutOfMemory, Report, Runtime, RuntimeBuilder, Stream, cuda, mock};
 
 pub trait Rig: Sync {
     fn builder(&self) -> RuntimeBuilder;
+
+    fn device(&self) -> &dyn DeviceMemory;
 
     /// Stalls the stream until the result is dropped.
     fn hold(&self, stream: &Stream) -> Box<dyn Any + Send>;
@@ -112,6 +115,10 @@ pub fn eventually(mut holds: impl FnMut() -> bool) {
 }
 
 impl Rig for mock::Device {
+    fn device(&self) -> &dyn DeviceMemory {
+        self
+    }
+
     fn builder(&self) -> RuntimeBuilder {
         Runtime::builder(self.clone())
     }
@@ -187,6 +194,10 @@ impl Drop for Gate {
 }
 
 impl Rig for Cuda {
+    fn device(&self) -> &dyn DeviceMemory {
+        &self.device
+    }
+
     fn builder(&self) -> RuntimeBuilder {
         Runtime::builder(self.device.clone())
     }

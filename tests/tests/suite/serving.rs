@@ -16,6 +16,7 @@ use crate::rig::{Rig, holds, on_both, out_of_memory, start};
 on_both!(
     a_push_lets_another_task_of_its_thread_free_memory,
     a_push_does_not_block_for_unfinished_frees,
+    an_awaited_push_does_not_block_for_a_barrier,
     labels_travel_with_their_items,
     runtimes_on_one_gpu_copy_parts_of_buffers,
 );
@@ -222,22 +223,25 @@ fn a_short_copy_of_a_whole_buffer_is_direct_and_does_not_wait_for_its_stream() {
     }
 }
 
-#[test]
-fn an_awaited_push_does_not_block_for_a_barrier() {
-    let gpu = mock::Device::new();
-    let (runtime, stream) = start(gpu.builder().limit(mib(4)));
-    let (framework, queue, unknown) = (Framework::new(runtime.clone()), gpu.stream(), gpu.stream());
-    let on = framework.stream(Arc::new(queue), true).unwrap();
+fn an_awaited_push_does_not_block_for_a_barrier(rig: &dyn Rig) {
+    let (runtime, stream) = start(rig.builder().limit(mib(4)));
+    // Another runtime's streams are unknown to this one.
+    let (_, unknown) = start(rig.builder());
+    let framework = Framework::new(runtime.clone());
+    let on = framework.stream(rig.device().streams().unwrap().create().unwrap(), true).unwrap();
     let all = framework.allocate(&on, None, mib(4)).unwrap();
-    let hold = unknown.hold();
-    unknown.launch("late", move |memory| memory.fill(all, mib(4), [1; 4])).unwrap();
+    // Pinning memory and loading a kernel may wait for the device, so both come before the hold.
+    rig.fill(&unknown, all, mib(4), 0);
+    drop(stream.host_pool().uninit::<u8>(2 * MIB).unwrap());
+    let infeed = runtime.infeed().unwrap();
+    let hold = rig.hold(&unknown);
+    rig.fill(&unknown, all, mib(4), 1);
     // SAFETY: a framework's block goes to another stream only behind all work.
     unsafe { framework.free(all) }.unwrap();
-    let (infeed, data) = (runtime.infeed().unwrap(), vec![7; 2 * MIB]);
-    beside(infeed.push(&item(&data)), || drop(hold)).unwrap();
+    beside(infeed.push(&item(&vec![7; 2 * MIB])), || drop(hold)).unwrap();
     let value = infeed.pop(&stream).wait().unwrap();
     assert!(value.arrays().all(|array| holds(&stream, array.bytes(), 7)));
-    assert_eq!((framework.figures().barriers, gpu.check()), (1, Ok(())));
+    assert_eq!(framework.figures().barriers, 1);
 }
 
 #[test]

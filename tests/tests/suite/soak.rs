@@ -1,8 +1,9 @@
 //! Eight threads and streams near the limit, with every byte checked: page moves, trims, queues,
-//! overflow, growth, shared pages, and a graph whose memory sleeps.
+//! overflow, growth, pages that another process fills, and a graph whose memory sleeps.
+#![cfg(target_os = "linux")]
 
 use std::collections::VecDeque;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -13,6 +14,7 @@ use tightfit::{
     Transfer, mib, mock,
 };
 
+use crate::importer::Importer;
 use crate::rig::{Cuda, Rig};
 
 const THREADS: u64 = 8;
@@ -30,8 +32,8 @@ struct Tally {
     wakes: AtomicU64,
 }
 
-struct Soak<'a> {
-    rig: &'a dyn Rig,
+struct Soak {
+    importer: Importer,
     runtime: Runtime,
     largest: usize,
     /// Buffers with the byte that fills each. Any thread may take any.
@@ -54,7 +56,7 @@ fn item_len(byte: u8) -> usize {
     1 + 700 * usize::from(byte)
 }
 
-impl Soak<'_> {
+impl Soak {
     fn take(&self, rng: &mut fastrand::Rng) -> Option<(Buffer<u8>, u8)> {
         let mut shelf = self.shelf.lock().unwrap();
         let index = rng.choice(0..shelf.len())?;
@@ -93,14 +95,13 @@ impl Soak<'_> {
         Ok(())
     }
 
-    /// A buffer that is filled through a second mapping of its pages, as another process would.
+    /// A buffer that is filled by the importer.
     fn share(&self, Worker { stream, rng, .. }: &mut Worker, byte: u8) -> tightfit::Result<()> {
         let mut buffer = stream.uninit::<u8>(rng.usize(1..self.largest))?;
         let (framework, addr) =
             (Framework::new(self.runtime.clone()), buffer.address_for_write(stream)?);
         let id = self.runtime.allocation(addr).unwrap().id;
-        let (size, offset) = framework.shared_layout(addr, id)?;
-        let mut pages = framework.import(size)?;
+        let ((_, offset), mut pages) = (framework.shared_layout(addr, id)?, Vec::new());
         for index in 0.. {
             let (file, size) = match framework.export_page(addr, id, index) {
                 Ok(Some(page)) => page,
@@ -108,11 +109,12 @@ impl Soak<'_> {
                 Err(error) if error.to_string().contains("a host page") => return Ok(()),
                 Err(error) => return Err(error),
             };
-            // SAFETY: the descriptor is new, and came with this size.
-            unsafe { pages.push(OwnedFd::from_raw_fd(file).as_raw_fd(), size) }?;
+            // SAFETY: the descriptor is new.
+            pages.push((unsafe { OwnedFd::from_raw_fd(file) }, size));
         }
-        self.rig.fill(stream, pages.address() + offset, buffer.len() as u64, byte);
-        drop(pages);
+        // The memory's last user may still be running.
+        stream.synchronize()?;
+        self.importer.fill(&pages, (offset, buffer.size()), byte);
         self.tally.shares.fetch_add(1, Relaxed);
         self.shelf.lock().unwrap().push((buffer, byte));
         Ok(())
@@ -176,7 +178,7 @@ impl Soak<'_> {
 
 /// Runs while `goes_on`, which each thread asks with its number of steps. `watch` is called now and then.
 fn soak(
-    rig: &dyn Rig,
+    (rig, importer): (&dyn Rig, Importer),
     limit: u64,
     goes_on: impl Fn(u64) -> bool + Sync,
     mut watch: impl FnMut(&Runtime),
@@ -205,7 +207,7 @@ fn soak(
             .unwrap();
     });
     let (shelf, tally) = Default::default();
-    let soak = &Soak { rig, runtime, largest: limit as usize / 16, shelf, tally };
+    let soak = &Soak { importer, runtime, largest: limit as usize / 16, shelf, tally };
     std::thread::scope(|scope| {
         for mut worker in others {
             let (mut steps, goes_on) = (1.., &goes_on);
@@ -254,19 +256,27 @@ fn soak(
 #[test]
 fn briefly_on_the_mock() {
     let gpu = mock::Device::builder().granularity(4096).build();
-    soak(&gpu, mib(2), |steps| steps < 1500, |_| ());
+    Importer::in_thread(&gpu, |importer| {
+        soak((&gpu, importer), mib(2), |steps| steps < 1500, |_| ())
+    });
     assert_eq!(gpu.check(), Ok(()));
 }
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn briefly_on_cuda() {
-    soak(&Cuda::new(), mib(512), |steps| steps < 1500, |_| ());
+    Importer::in_process(|importer| {
+        soak((&Cuda::new(), importer), mib(512), |steps| steps < 1500, |_| ())
+    });
 }
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn for_three_minutes_on_cuda() {
+    Importer::in_process(stays_level);
+}
+
+fn stays_level(importer: Importer) {
     const MINUTE: Duration = Duration::from_secs(60);
     let resident = || {
         let status = std::fs::read_to_string("/proc/self/status").unwrap();
@@ -276,7 +286,7 @@ fn for_three_minutes_on_cuda() {
     // For each minute, the most host memory, addresses and open files.
     let (gpu, start, mut peaks) = (Cuda::new(), Instant::now(), [[0; 3]; 3]);
     soak(
-        &gpu,
+        (&gpu, importer),
         mib(512),
         |_| start.elapsed() < 3 * MINUTE,
         |runtime| {
