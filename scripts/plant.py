@@ -52,8 +52,8 @@ FAULTS = [
     Fault(
         "a sleeping tag grows",
         "core/src/pool/place.rs",
-        "shard.blocks.tag)).check_awake()?;",
-        "shard.blocks.tag));",
+        "shard.blocks.tag())).check_awake()?;",
+        "shard.blocks.tag()));",
         "loom",
     ),
     Fault(
@@ -186,7 +186,7 @@ FAULTS = [
     ),
     Fault(
         "a free wakes nobody",
-        "core/src/pool/shard.rs",
+        "core/src/pool/shard/warm.rs",
         "Then::Wake => {}",
         "Then::Wake => return,",
         "loom",

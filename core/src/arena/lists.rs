@@ -61,10 +61,10 @@ impl Reach {
     }
 }
 
-pub(crate) struct FreeLists {
+pub(super) struct FreeLists {
     /// Others change only its taken chunks.
     pub(super) heap: Heap<Header>,
-    pub lanes: Lanes,
+    pub(super) lanes: Lanes,
     spare: Vec<ListId>,
 }
 
@@ -78,17 +78,17 @@ impl Default for FreeLists {
 
 impl FreeLists {
     #[inline(always)]
-    pub(super) fn list(&self, lane: LaneId, tier: Tier) -> ListId {
+    pub fn list(&self, lane: LaneId, tier: Tier) -> ListId {
         self.lanes[lane].lists[tier as usize]
     }
 
     #[inline(always)]
-    pub(super) fn reach(&self, lane: LaneId, tier: Tier) -> Reach {
+    pub fn reach(&self, lane: LaneId, tier: Tier) -> Reach {
         Reach([self.list(lane, tier), self.list(CLEAN, tier)])
     }
 
     /// A lane's free chunks of at least `size`.
-    pub(super) fn chunks(&self, lane: LaneId, size: u64) -> impl Iterator<Item = (ChunkId, Tier)> {
+    pub fn chunks(&self, lane: LaneId, size: u64) -> impl Iterator<Item = (ChunkId, Tier)> {
         let of =
             move |tier| self.heap.at_least(self.list(lane, tier), size).map(move |c| (c, tier));
         TIERS.iter().copied().flat_map(of)
@@ -104,7 +104,7 @@ impl FreeLists {
 
     /// Takes from the best fit for `size` within reach, as much as it has up to `most`. Pins the lane.
     #[inline(always)]
-    pub(super) fn take_best_fit(
+    pub fn take_best_fit(
         &mut self,
         lane: LaneId,
         tier: Tier,
@@ -161,7 +161,7 @@ impl FreeLists {
     }
 
     /// Like `take_best_fit`, for any alignment.
-    pub(super) fn take_aligned(&mut self, want: &Want, tier: Tier) -> Option<ChunkId> {
+    pub fn take_aligned(&mut self, want: &Want, tier: Tier) -> Option<ChunkId> {
         let Want { size, align, lane, .. } = *want;
         let (heap, reach) = (&self.heap, self.reach(lane, tier));
         let best = |size| {
@@ -174,21 +174,21 @@ impl FreeLists {
         Some(self.take_from_run(fit, reach, size, align))
     }
 
-    pub(super) fn take(&mut self, Hole { span, first, tier }: Hole) -> ChunkId {
+    pub fn take(&mut self, Hole { span, first, tier }: Hole) -> ChunkId {
         let id = self.heap.take(first, span);
         *self.heap.header_mut(id) = Header { tier, ..Header::default() };
         id
     }
 
     /// Adds a span as one taken chunk with no neighbours.
-    pub(super) fn add(&mut self, span: Span, tier: Tier) -> ChunkId {
+    pub fn add(&mut self, span: Span, tier: Tier) -> ChunkId {
         let id = self.heap.add_span(span);
         *self.heap.header_mut(id) = Header { tier, ..Header::default() };
         id
     }
 
     /// Forgets a free chunk that has no neighbours.
-    pub(super) fn remove(&mut self, id: ChunkId) -> Span {
+    pub fn remove(&mut self, id: ChunkId) -> Span {
         let span = self.heap[id].span();
         let taken = self.heap.take(id, span);
         self.heap.remove_span(taken);
@@ -197,7 +197,7 @@ impl FreeLists {
 
     /// Frees a taken chunk into `lane`, behind that lane's `ticket`.
     #[cold]
-    pub(super) fn give(&mut self, id: ChunkId, lane: LaneId, ticket: u64) {
+    pub fn give(&mut self, id: ChunkId, lane: LaneId, ticket: u64) {
         let list = self.open(lane, self.heap[id].header.tier, ticket);
         self.heap.free(id, list, ticket);
     }
@@ -253,7 +253,7 @@ impl FreeLists {
         }
     }
 
-    pub(super) fn audit(&self) -> Result<(), &'static str> {
+    pub fn audit(&self) -> Result<(), &'static str> {
         self.heap.audit()?;
         let mut closed = self.spare.iter().chain([&CLOSED]);
         ensure(closed.all(|&list| self.heap.is_empty(list)), "closed lists are empty")?;

@@ -7,7 +7,8 @@
 //! |---|---|
 //! | this one | Claims: memory that is taken for a block |
 //! | `supply` | Entering what the driver gave, and queueing what goes back |
-//! | `lists`, `holes`, `stitch` | Free memory: by lane, as runs, and as the pieces of a view |
+//! | `lanes` | What each stream has free, and passing that on |
+//! | `lists`, `holes`, `stitch` | Free memory: in lists, as runs, and as the pieces of a view |
 //! | `source`, `paged`, `regions`, `kind` | What each kind of allocator does about a miss |
 //! | `overflow`, `forecast`, `residency` | What a request lacks, on the host; which blocks go there; pages that change sides |
 //! | `growable` | Blocks that grow in place |
@@ -20,6 +21,7 @@ mod growable;
 mod headroom;
 mod holes;
 mod kind;
+mod lanes;
 mod lists;
 mod overflow;
 mod page_size;
@@ -53,9 +55,8 @@ const JOB_IS_OVER: u64 = 8;
 /// Always true: every byte of the table's pages is either free in one lane, or taken for one claim.
 #[derive(Default)]
 pub(crate) struct Arena {
-    pub lists: FreeLists,
-    /// Pages come and go only by the methods in `supply`.
-    pub table: PageTable,
+    lists: FreeLists,
+    table: PageTable,
     /// Requests up to this size look in the small tier first. If it `is_segregated`, they look nowhere
     /// else before they count as a miss.
     small_max: u64,
@@ -66,10 +67,10 @@ pub(crate) struct Arena {
     /// What the size of new pages follows.
     largest_request: u64,
     peak_before_trim: u64,
-    pub growables: growable::Growables,
+    growables: growable::Growables,
     holes: holes::Holes,
     moves: slack::MoveBudget,
-    pub headroom: headroom::Headroom,
+    headroom: headroom::Headroom,
 }
 
 impl Arena {
@@ -77,6 +78,21 @@ impl Arena {
     #[inline(always)]
     pub fn heap(&self) -> &Heap<Header> {
         &self.lists.heap
+    }
+
+    /// Only to read: pages come and go by the methods in `supply` and `residency`.
+    #[inline(always)]
+    pub fn table(&self) -> &PageTable {
+        &self.table
+    }
+
+    #[inline(always)]
+    pub fn headroom(&mut self) -> &mut headroom::Headroom {
+        &mut self.headroom
+    }
+
+    pub fn reset_peaks(&mut self) {
+        self.table.reset_peaks();
     }
 
     /// See [`Heap::register`].
@@ -93,18 +109,6 @@ impl Arena {
     /// Keeps the warm path from freeing a block.
     pub fn leave_warm_path(&mut self, block: ChunkId) {
         self.lists.heap.header_mut(block).plain_owner = None;
-    }
-
-    /// A lane's free chunks, without the addresses that have no page.
-    pub fn free_memory(&self, lane: LaneId) -> impl Iterator<Item = Span> {
-        let chunks = self.lists.chunks(lane, 0).map(|(id, _)| self.lists.heap[id].span());
-        chunks.filter(move |span| lane != VACANT || self.table.pages().holds(span.start))
-    }
-
-    /// The same in bytes, over all the lanes that are `chosen`.
-    pub fn free_bytes(&self, chosen: impl Fn(LaneId) -> bool) -> u64 {
-        let lanes = self.lists.lanes.all().filter(|&(lane, _)| chosen(lane));
-        lanes.flat_map(|(lane, _)| self.free_memory(lane)).map(Span::len).sum()
     }
 
     /// Follows a release of free pages, before which at most `peak` bytes were in use.
@@ -165,14 +169,10 @@ impl Arena {
         Some(self.offset(id, addr))
     }
 
-    pub fn has_much_free(&self, lane: LaneId) -> bool {
-        lists::is_much(self.lists.largest(lane), self.table.pages())
-    }
-
     /// The home addresses of a claim's bytes, in order.
     pub fn homes(&self, claim: ChunkId) -> impl Iterator<Item = Span> {
         let (heap, span) = (self.heap(), self.heap()[claim].span());
-        let is_moved = self.table.views.home_of(span.start) != span.start;
+        let is_moved = self.table.views().home_of(span.start) != span.start;
         let pieces = successors(heap[claim].header.piece.get(), |&id| heap[id].header.piece.get());
         let homes = pieces.filter(move |_| is_moved).map(|id| heap[id].span());
         // A guard may come before it.
@@ -200,13 +200,19 @@ impl Arena {
         self.free_into(id, lane, self.lists.lanes[lane].ticket());
     }
 
+    /// The same for a plain block, on the warm path.
+    #[inline(always)]
+    pub fn free_warm(&mut self, id: ChunkId) {
+        self.lists.give_warm(id);
+    }
+
     /// Frees a claim into `lane`, behind that lane's `ticket`.
     pub fn free_into(&mut self, id: ChunkId, lane: LaneId, ticket: u64) {
         let Chunk { addr, header, .. } = self.lists.heap[id];
         self.lists.lanes[header.lane].unpin();
         self.free_pieces(header.piece.get().unwrap_or(id), lane, ticket);
         if header.piece != ChunkId::NONE {
-            self.table.views.leave(addr);
+            self.table.views_mut().leave(addr);
             self.lists.heap.remove_span(id);
         }
     }
@@ -253,7 +259,7 @@ impl Arena {
     }
 
     /// Claims a block at `addr` in a view, whose home chunks start with `piece`.
-    pub fn claim_in_view(&mut self, addr: u64, piece: ChunkId, want: &Want) -> ChunkId {
+    fn claim_in_view(&mut self, addr: u64, piece: ChunkId, want: &Want) -> ChunkId {
         let id = self.lists.heap.add_span(Span::at(addr, want.size));
         self.claim(id, Header { lane: want.lane, piece, ..Header::default() })
     }
@@ -303,7 +309,7 @@ impl Arena {
     /// Takes from a view of listed holes, if its pieces are accepted.
     fn reuse_view(&mut self, want: &Want, accept: impl Fn(&[Hole]) -> bool) -> Option<ChunkId> {
         let holes::Holes { runs, pieces } = &mut self.holes;
-        let addr = self.table.views.reuse((runs, pieces), want.size, accept)?;
+        let addr = self.table.views_mut().reuse((runs, pieces), want.size, accept)?;
         let piece = self.holes.take_pieces(&mut self.lists);
         Some(self.claim_in_view(addr, piece, want))
     }
@@ -325,7 +331,7 @@ impl Arena {
     /// Checks the books. `claims` are all that there are if `is_all`, and otherwise some.
     pub fn audit(&self, claims: &[ChunkId], is_all: bool) -> Result<(), &'static str> {
         self.lists.audit()?;
-        let (heap, views) = (&self.lists.heap, &self.table.views);
+        let (heap, views) = (&self.lists.heap, self.table.views());
         let (mut bytes, mut in_views) = (self.growables.mapped(), 0);
         for claim in
             claims.iter().map(|&id| &heap[id]).filter(|c| c.header.owner != Owner::Growable)

@@ -163,7 +163,7 @@ impl Source for Paged {
                 let missing = choose_pieces(arena.table.pages(), &mut arena.holes, want.size);
                 let missing = round_up(missing, self.granule).min(site.missing);
                 let calls = pages_of_pieces(arena).count() as u64 + 1;
-                let is_open = room.is_last_resort || !arena.table.views.is_congested();
+                let is_open = room.is_last_resort || !arena.table.views().is_congested();
                 if is_open && (is_forced || arena.moves.allows(calls, site.missing - missing, peak))
                 {
                     if missing == 0 {

@@ -9,7 +9,7 @@ use super::Arena;
 use crate::base::addr::Span;
 use crate::heap::ChunkId;
 use crate::order::lanes::{LaneId, VACANT};
-use crate::vm::{Aliased, Hole, Page, Residency, Tier};
+use crate::vm::{Aliased, Backup, Hole, Page, Residency, Tier};
 
 fn tier_for(page: Page) -> Tier {
     if page.residency() == Some(Residency::Host) { Tier::Host } else { Tier::Large }
@@ -116,5 +116,30 @@ impl Arena {
             self.lists.heap.header_mut(part).tier = tier_for(page);
             self.lists.give(part, lane, ticket);
         }
+    }
+}
+
+/// Sleep. A page keeps its addresses and its tier, so no chunk changes.
+impl Arena {
+    /// Releases the pages' memory. Their contents lie side by side from `saved_at`, if they were kept.
+    pub fn make_absent(&mut self, pages: &[Aliased], mut saved_at: Option<u64>) {
+        for one in pages {
+            self.table.make_absent(one, saved_at);
+            saved_at = saved_at.map(|at| at + one.page.home.len());
+        }
+    }
+
+    /// Enters absent pages that have memory again.
+    pub fn note_revived(&mut self, pages: Vec<Page>) {
+        pages.into_iter().for_each(|page| self.table.add_page(page));
+    }
+
+    /// See [`PageTable::swap_backup`](crate::vm::PageTable::swap_backup).
+    pub fn swap_backup(&mut self, backup: Backup) -> Backup {
+        self.table.swap_backup(backup)
+    }
+
+    pub fn release_backup(&mut self) {
+        self.table.release_backup();
     }
 }

@@ -1,12 +1,13 @@
 //! The ends of the steps that a source plans, and the way of idle memory back to the driver.
 
+use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
 use super::{Arena, Want};
 use crate::base::addr::Span;
 use crate::heap::ChunkId;
 use crate::order::lanes::{CLEAN, LaneId, VACANT};
-use crate::vm::{Hole, Page, Release, Residency, Tier};
+use crate::vm::{Hole, Page, Release, Residency, Tier, Views};
 
 impl Arena {
     pub fn add_range(&mut self, range: Span, tier: Tier) {
@@ -37,6 +38,18 @@ impl Arena {
     pub fn add_block(&mut self, region: Page, want: &Want) -> ChunkId {
         let id = self.enter_region(region);
         self.claim_for(id, want)
+    }
+
+    /// Enters a view of `pages`, and claims the block at `offset` in it.
+    pub fn add_view(
+        &mut self,
+        (range, pages): (Span, &[Page]),
+        offset: u64,
+        piece: ChunkId,
+        want: &Want,
+    ) -> ChunkId {
+        self.table.views_mut().add(range, pages);
+        self.claim_in_view(range.start + offset, piece, want)
     }
 
     /// Frees the pieces of a view that could not be mapped.
@@ -109,6 +122,26 @@ impl Arena {
                 self.table.release_range(self.lists.remove(id));
             }
         }
+    }
+
+    /// To retire empty views.
+    pub fn views_mut(&mut self) -> &mut Views {
+        self.table.views_mut()
+    }
+
+    /// See [`PageTable::release_views`](crate::vm::PageTable::release_views).
+    pub fn release_views(&mut self) -> bool {
+        self.table.release_views()
+    }
+
+    /// Queues the release of what is not in the table, such as a refused step's.
+    pub fn enqueue(&mut self, releases: impl IntoIterator<Item = Release>) {
+        self.table.enqueue(releases);
+    }
+
+    /// The end of a pool.
+    pub fn release_all(&mut self) -> VecDeque<Release> {
+        self.table.release_all()
     }
 
     /// Notes that the first `count` queued releases have run.

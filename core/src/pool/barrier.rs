@@ -44,12 +44,12 @@ pub(super) type PastBarrier = Arc<Lock<Vec<(LaneId, Fence)>>>;
 impl Shard {
     /// The lanes with memory that a barrier would free, each with its open ticket closed.
     fn close_kept_frees(&mut self) -> Vec<(LaneId, Fence)> {
-        let lists = &mut self.arena.lists;
-        let ids: Vec<LaneId> = lists.lanes.all().map(|(id, _)| id).collect();
+        let arena = &mut self.arena;
+        let ids: Vec<LaneId> = arena.lanes().all().map(|(id, _)| id).collect();
         let close = |id| {
-            let is_kept = lists.lanes.is_shared(id) && lists.lanes[id].needs_barrier();
+            let is_kept = arena.lanes_mut().is_shared(id) && arena.lanes()[id].needs_barrier();
             let timeline =
-                lists.lanes[id].timeline().filter(|_| is_kept && lists.largest(id) > 0)?;
+                arena.lanes()[id].timeline().filter(|_| is_kept && arena.largest_free(id) > 0)?;
             Some((id, Fence { timeline: timeline.clone(), ticket: timeline.close_ticket() }))
         };
         ids.into_iter().filter_map(close).collect()
@@ -101,7 +101,7 @@ impl Pool {
         let (lanes, has_more, cleared) = shard.with(|shard| {
             let has_spare =
                 shard.arena.spare_users().any(|users| !users.are_done() && !users.has_graph());
-            let has_more = has_spare || shard.arena.table.views.oldest_fences().is_some();
+            let has_more = has_spare || shard.arena.table().views().oldest_fences().is_some();
             (shard.close_kept_frees(), has_more, shard.past_barrier.clone())
         });
         if !lanes.is_empty() || has_more {
@@ -120,9 +120,8 @@ impl Pool {
         shard.with(|Shard { arena, .. }| {
             for (lane, Fence { timeline, ticket }) in &lanes {
                 // The slot may have passed to another lane meanwhile.
-                if arena.lists.lanes[*lane].follows(timeline) && arena.lists.lanes.is_shared(*lane)
-                {
-                    arena.lists.sweep(*lane, *ticket, CLEAN);
+                if arena.lanes()[*lane].follows(timeline) && arena.lanes_mut().is_shared(*lane) {
+                    arena.sweep(*lane, *ticket, CLEAN);
                 }
             }
         });

@@ -83,8 +83,8 @@ pub(super) struct Blocks {
     id_offset: u64,
     extras: HashMap<ChunkId, Extra>,
     account: Account,
-    pub tag: TagId,
-    pub tag_name: Option<Arc<str>>,
+    tag: TagId,
+    tag_name: Option<Arc<str>>,
 }
 
 impl Blocks {
@@ -108,6 +108,10 @@ impl Blocks {
             largest_allocation: self.largest,
             ..Stats::default()
         }
+    }
+
+    pub fn tag(&self) -> TagId {
+        self.tag
     }
 
     pub fn account(&self) -> Account {
@@ -207,7 +211,7 @@ impl Blocks {
             self.account.remove(bytes, size);
         }
         let age = || (self.allocations + self.id_offset).wrapping_sub(stamp);
-        arena.headroom.note_free(size, || (age(), self.allocations));
+        arena.headroom().note_free(size, || (age(), self.allocations));
     }
 
     pub fn extra_mut(&mut self, arena: &mut Arena, id: ChunkId) -> &mut Extra {
@@ -234,9 +238,7 @@ impl Blocks {
             address: chunk.addr,
             requested_size: chunk.word(),
             allocated_size: self.size_for(chunk.word()),
-            stream: arena.lists.lanes[chunk.header.lane]
-                .timeline()
-                .map_or(0, |timeline| timeline.id),
+            stream: arena.lanes()[chunk.header.lane].timeline().map_or(0, |timeline| timeline.id),
             site: note.as_ref().and_then(|note| note.site.clone()),
             tag: self.tag_name.clone(),
         };

@@ -134,13 +134,12 @@ impl Pool {
     pub fn admit(&self, claim: Claim<'_>, note: Option<Note>) -> u64 {
         let Claim { shard, chunk, owner, foreseen, facts } = claim;
         let (note, splits) = (note.map(Arc::new), self.config.source.splits());
-        shard.with(|Shard { arena, blocks, forecast, .. }| {
+        shard.with(|shard| {
+            foreseen.inspect(|&number| shard.note_foreseen(chunk, number));
+            let Shard { arena, blocks, .. } = shard;
             let header = arena.heap()[chunk].header;
             let is_special = note.is_some() || foreseen.is_some() || !arena.is_sorted(chunk);
             let is_plain = splits && header.piece == ChunkId::NONE && !is_special;
-            if let Some((forecast, number)) = forecast.as_mut().zip(foreseen) {
-                forecast.note_admitted(chunk, number);
-            }
             if note.is_some() {
                 blocks.extra_mut(arena, chunk).note = note;
             }
@@ -178,7 +177,7 @@ impl Pool {
             let record = blocks.record(arena, chunk);
             blocks.count_pending(size, 0);
             users.fences.extend(blocks.take_extra(chunk).users.iter().map(Timeline::fence));
-            let timeline = arena.lists.lanes[arena.heap()[chunk].header.lane].timeline()?.clone();
+            let timeline = arena.lanes()[arena.heap()[chunk].header.lane].timeline()?.clone();
             Some(Detached { chunk, record, timeline })
         });
         detached.map(|(_, detached)| detached).ok_or(Error::UnknownAddress(addr))
@@ -194,7 +193,7 @@ impl Pool {
         let then = shard.with(|shard| {
             shard.blocks.count_pending(0, size);
             // It was counted as a free long ago, and a request that is short must hear of it now.
-            shard.handovers += 1;
+            shard.note_handover();
             shard.free_behind(chunk, size, users)
         });
         self.finish_free(shard, then);

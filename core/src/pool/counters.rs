@@ -62,10 +62,10 @@ impl Pool {
     /// Puts the driver calls since the last bill down to a shard's tag, and notes its sizes.
     pub(super) fn bill(&self, shard: &Lock<Shard>) {
         let work = self.mapper.take_work();
-        let tag = shard.with(|shard| shard.blocks.tag);
+        let tag = shard.with(|shard| shard.blocks.tag());
         let sizes = |Shard { arena, .. }: &mut Shard| {
-            let (table, pages) = (&arena.table, arena.table.pages());
-            (table.device_bytes(), pages.on_host().now + table.backup.bytes())
+            let (table, pages) = (arena.table(), arena.table().pages());
+            (table.device_bytes(), pages.on_host().now + table.backup_bytes())
         };
         let tags = [tag];
         let all = self.shards.of(&tags).map(|shard| shard.with(sizes));

@@ -54,7 +54,7 @@ impl DeferredFrees {
     /// Returns whether it is time to record events.
     pub fn push(&mut self, arena: &Arena, claim: ChunkId, size: u64, users: Users) -> bool {
         let lane = arena.heap()[claim].header.lane;
-        let ticket = arena.lists.lanes[lane].ticket();
+        let ticket = arena.lanes()[lane].ticket();
         self.queue.push_back(Entry { claim, size, lane, ticket, users, is_recorded: false });
         (self.bytes, self.unrecorded) = (self.bytes + size, self.unrecorded + size);
         self.unrecorded >= WORTH_AN_EVENT

@@ -36,7 +36,7 @@ impl Pool {
     pub fn extents(&self) -> Vec<Extent> {
         let mut extents = Vec::new();
         self.shards.each(|Shard { arena, blocks, deferred, .. }| {
-            let (heap, lanes) = (arena.heap(), &arena.lists.lanes);
+            let (heap, lanes) = (arena.heap(), arena.lanes());
             let mut list = |span: Span, lane: LaneId, state| {
                 let private_pool = named_pool(&lanes[lane]);
                 extents.push(Extent { address: span.start, size: span.len(), state, private_pool });
@@ -65,7 +65,7 @@ impl Pool {
     pub fn private_pool_of(&self, addr: u64) -> Option<u64> {
         let find = |Shard { arena, .. }: &mut Shard| {
             let lane = arena.heap()[arena.heap().find(addr)?].header.lane;
-            Some(named_pool(&arena.lists.lanes[lane]))
+            Some(named_pool(&arena.lanes()[lane]))
         };
         self.shards.search(find)?.1
     }
@@ -74,7 +74,7 @@ impl Pool {
     pub fn pages_of(&self, addr: u64, id: u64) -> Result<(Vec<Page>, u64)> {
         let found = self.shards.search(|Shard { arena, .. }| {
             let block = arena.heap().find(addr).filter(|&block| arena.heap()[block].stamp == id)?;
-            let (all, start) = (arena.table.pages(), arena.homes(block).next()?.start);
+            let (all, start) = (arena.table().pages(), arena.homes(block).next()?.start);
             let pages: Vec<Page> =
                 arena.homes(block).flat_map(|home| all.within(all.outer(home))).collect();
             let offset = start - pages.first()?.home.start;

@@ -20,17 +20,16 @@ impl Attempt<'_, '_> {
             let is_own = core::ptr::eq(shard, self.shard) && config.source.splits();
             let own = if is_own { self.want.lane } else { CLEAN };
             shard.with(|Shard { arena, blocks, .. }| {
-                let (stats, pages) = (blocks.stats(), arena.table.pages());
+                let (stats, pages) = (blocks.stats(), arena.table().pages());
                 if pages.absent() > 0 {
                     return;
                 }
-                let is_kept = |id| has_waited || arena.lists.lanes[id].private_key().is_some();
+                let is_kept = |id| has_waited || arena.lanes()[id].private_key().is_some();
                 let is_held = |id| ![VACANT, CLEAN, own].contains(&id) && is_kept(id);
                 held += stats.pending + arena.free_bytes(is_held) - arena.free_on_host(is_held);
                 let taken = pages.bytes() - arena.free_bytes(|_| true);
                 padding += taken.saturating_sub(stats.in_use + stats.pending);
-                let largest =
-                    arena.lists.largest_on_device(CLEAN).max(arena.lists.largest_on_device(own));
+                let largest = arena.largest_on_device(CLEAN).max(arena.largest_on_device(own));
                 largest_free_block = largest.max(largest_free_block);
                 largest_page = pages.largest().max(largest_page);
             });

@@ -124,7 +124,7 @@ impl Pool {
         let (ceiling, reserved) = (self.ceiling(), self.mapper.charged());
         let surplus = shard.with(|Shard { arena, blocks, .. }| {
             let room = Room { ceiling, reserved, peak: blocks.peak_with(bytes), ..Room::default() };
-            let is_any_free = arena.table.pages().bytes() > blocks.stats().in_use + bytes;
+            let is_any_free = arena.table().pages().bytes() > blocks.stats().in_use + bytes;
             self.config
                 .source
                 .paged()

@@ -19,7 +19,7 @@ impl Pool {
         let (first, own) = (self.shards.first(), self.shards.own(to));
         let find = |Shard { arena, .. }: &mut Shard| {
             let header = arena.heap()[arena.heap().find(addr)?].header;
-            Some((header.owner, arena.lists.lanes[header.lane].follows(to)))
+            Some((header.owner, arena.lanes()[header.lane].follows(to)))
         };
         let (shard, (owner, is_there)) = self.shards.search(find)?;
         if is_there {

@@ -149,7 +149,7 @@ impl Pool {
     /// Cuts live blocks down to their size. Returns whether any may have had headroom.
     fn revoke_headroom(&self) -> bool {
         let revoke = |Shard { arena, blocks, .. }: &mut Shard| {
-            let had_some = arena.headroom.revoke();
+            let had_some = arena.headroom().revoke();
             for id in Vec::from_iter(arena.heap().registered().take_while(|_| had_some)) {
                 arena.shrink(id, blocks.size_for(arena.heap()[id].word()));
             }
@@ -202,7 +202,7 @@ impl<'a> Attempt<'a, '_> {
                 let short = self.ceiling() - self.ceiling() / SHORT;
                 shard.with(|Shard { arena, blocks, .. }| {
                     let stats = blocks.stats();
-                    arena.headroom.review(stats.in_use + size > short, stats.allocations);
+                    arena.headroom().review(stats.in_use + size > short, stats.allocations);
                 });
                 pool.record_frees(shard, lane)?;
                 pool.collect(shard, Scope::Except(lane), DEPTH)?;

@@ -208,7 +208,7 @@ impl Pool {
     pub fn audit(&self) -> Result<(), &'static str> {
         self.mapper.with_turn(|_| {
             self.shards.all().try_for_each(|shard| shard.with(|shard| shard.audit()))?;
-            let held = self.sum(|shard| shard.arena.table.device_bytes());
+            let held = self.sum(|shard| shard.arena.table().device_bytes());
             ensure(self.overflowed() <= self.config.choices.overflow, "the cap on overflow holds")?;
             let (limit, ceiling) = self.budget.with(|budget| (budget.limit, budget.ceiling));
             // A limit that was set later may be below what is live.

@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use super::ladder::Placed;
 use super::place::Attempt;
 use super::{Pool, Request, Shard, TagId};
-use crate::arena::{Forecast, Room, Want, with_margin};
+use crate::arena::{Room, Want, with_margin};
 use crate::base::addr::{MAX_CAPACITY, round_down};
 use crate::base::error::Result;
 use crate::base::sync::nanos;
@@ -20,7 +20,7 @@ impl Pool {
     /// What counts against the cap: the host pages behind blocks, free or not, and those beside the pool.
     pub(super) fn overflowed(&self) -> u64 {
         let beside = self.budget.with(|budget| budget.host_beside);
-        beside + self.sum(|shard| shard.arena.table.pages().on_host().now)
+        beside + self.sum(|shard| shard.arena.table().pages().on_host().now)
     }
 
     pub fn set_host_beside(&self, bytes: u64) {
@@ -42,7 +42,7 @@ impl Pool {
     }
 
     fn is_cold(&self, shard: &Shard) -> bool {
-        self.tag(shard.blocks.tag).is_cold()
+        self.tag(shard.blocks.tag()).is_cold()
     }
 
     /// What the other memory has left over, at its peak since the last trim.
@@ -69,27 +69,18 @@ impl Pool {
                 self.cold_on_device().saturating_add(size).saturating_sub(self.cold_share(room));
             return (if size < self.config.granule() { 0 } else { excess.min(size) }, None);
         }
-        if size < shard.with(|shard| shard.forecast.as_ref().map_or(u64::MAX, |f| f.least())) {
+        if !shard.with(|shard| shard.foresees(size)) {
             return (0, None);
         }
         let now = self.mapper.host_pages().ok().and_then(|host| host.clock()).unwrap_or_else(nanos);
-        shard.with(|shard| {
-            let Shard { arena, blocks, forecast: Some(forecast), .. } = shard else {
-                return (0, None);
-            };
-            let level = blocks.stats().in_use.saturating_add(size);
-            let (on_host, number) = forecast.next(size, (level, arena.host_in_use()), now);
-            if forecast.is_stale() {
-                shard.set_forecast(None);
-            }
-            (on_host, Some(number))
-        })
+        let foreseen = shard.with(|shard| shard.foresee(size, now));
+        foreseen.map_or((0, None), |(on_host, number)| (on_host, Some(number)))
     }
 
     /// Follows a change of how much room there is.
     pub(super) fn forget_forecasts(&self) {
         self.budget.with(|budget| budget.known_room = None);
-        self.shards.each(|shard| shard.set_forecast(None));
+        self.shards.each(Shard::forget_forecast);
     }
 
     /// Whether any device memory is free, but out of the attempt's reach.
@@ -98,8 +89,7 @@ impl Pool {
             let own = [CLEAN, attempt.want.lane];
             let is_own = |lane| core::ptr::eq(shard, attempt.shard) && own.contains(&lane);
             shard.with(|Shard { arena, deferred, .. }| {
-                let shared =
-                    arena.lists.lanes.all().filter(|(_, lane)| lane.private_key().is_none());
+                let shared = arena.lanes().all().filter(|(_, lane)| lane.private_key().is_none());
                 let mut others = shared.filter(|&(id, _)| id != VACANT && !is_own(id));
                 deferred.bytes() > 0
                     || arena.spare_users().any(|users| !users.has_graph())
@@ -172,17 +162,9 @@ impl<'a> Attempt<'a, '_> {
         Ok(placed)
     }
 
-    /// The device is full, so what the shard has of it now is all that it can have.
     fn start_forecast(&self, tag: TagId) {
         let (pool, room) = (self.pool, self.proven());
         pool.budget.with(|budget| budget.known_room = Some(room));
-        pool.shards.home(tag).with(|shard| {
-            let room = shard.arena.table.pages().on_device().now;
-            let forecast = shard.forecast.take();
-            let mut forecast =
-                forecast.unwrap_or_else(|| Forecast::new(room, pool.config.granule()));
-            forecast.note_overflow(room);
-            shard.set_forecast(Some(forecast));
-        });
+        pool.shards.home(tag).with(|shard| shard.note_overflow(pool.config.granule()));
     }
 }

@@ -136,7 +136,7 @@ impl<'a, 'r> Attempt<'a, 'r> {
 
     fn take_steps(&mut self, turn: &Turn<'_>) -> Result<Plan> {
         // A sleep takes the turn after it has shut the gate.
-        self.pool.tag(self.shard.with(|shard| shard.blocks.tag)).check_awake()?;
+        self.pool.tag(self.shard.with(|shard| shard.blocks.tag())).check_awake()?;
         if self.pool.config.choices.overflow > 0 {
             self.note_device_gives(self.pool.device_room()?);
         }
@@ -160,7 +160,7 @@ impl<'a, 'r> Attempt<'a, 'r> {
             let has_other_tier = matches!(step, Step::Range { tier: Tier::Small, .. });
             let refusal @ Refusal { granted, refused, .. } = match self.take_step(turn, step) {
                 Ok(None) => {
-                    self.shard.with(|shard| shard.handovers += 1);
+                    self.shard.with(Shard::note_handover);
                     continue;
                 }
                 Ok(Some(claim)) => return Ok(Plan::Claimed(claim)),
@@ -224,10 +224,8 @@ impl<'a, 'r> Attempt<'a, 'r> {
                 // SAFETY: each page holds a taken piece, and so stays live.
                 let range = unsafe { turn.map_view(&pages) }
                     .inspect_err(|_| shard.with(|shard| shard.arena.cancel_view(piece, want)))?;
-                let claim = shard.with(|Shard { arena, .. }| {
-                    arena.table.views.add(range, &pages);
-                    arena.claim_in_view(range.start + offset, piece, want)
-                });
+                let claim =
+                    shard.with(|shard| shard.arena.add_view((range, &pages), offset, piece, want));
                 self.pool.tidy(turn, shard, false);
                 return Ok(Some(claim));
             }
@@ -270,7 +268,7 @@ impl Pool {
                 let step = Step::Region { size, lane: VACANT };
                 let taken = self.mapper.with_turn(|turn| attempt.take_step(turn, step));
                 let Err(Refusal { error, undo, .. }) = taken else { return Ok(()) };
-                attempt.shard.with(|shard| shard.arena.table.enqueue(undo));
+                attempt.shard.with(|shard| shard.arena.enqueue(undo));
                 Err(error.into())
             }
             None => {

@@ -96,7 +96,7 @@ impl Pool {
                 // SAFETY: the caller's contract. Pages and views go only at a turn, and none goes in this one.
                 let new = self.observe(unsafe { turn.migrate(old, to, stream, &mut spent) });
                 shard.with(|Shard { arena, .. }| {
-                    arena.table.enqueue(spent);
+                    arena.enqueue(spent);
                     new.iter().for_each(|&page| arena.note_migrated(page));
                 });
                 moved += new?.home.len();

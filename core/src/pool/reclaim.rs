@@ -46,18 +46,18 @@ type Outstanding = (Vec<(LaneId, Fence)>, Vec<Fence>);
 impl Shard {
     fn outstanding(&mut self, scope: Scope, depth: usize) -> Outstanding {
         self.settle(depth, |_, entry| entry.if_done());
-        let (lists, mut lanes) = (&mut self.arena.lists, Vec::new());
-        for _ in 0..lists.lanes.queued().min(depth) {
-            let Some(id) = lists.lanes.next_queued() else { break };
-            if lists.largest(id) == 0 {
-                lists.sweep(id, 0, CLEAN);
+        let (arena, mut lanes) = (&mut self.arena, Vec::new());
+        for _ in 0..arena.lanes().queued().min(depth) {
+            let Some(id) = arena.lanes_mut().next_queued() else { break };
+            if arena.largest_free(id) == 0 {
+                arena.sweep(id, 0, CLEAN);
             } else {
-                let ticket = *lists.lanes[id].stamps().end();
-                lanes.extend(scope.fence(&mut lists.lanes, id, ticket));
+                let ticket = *arena.lanes()[id].stamps().end();
+                lanes.extend(scope.fence(arena.lanes_mut(), id, ticket));
             }
         }
         let entries = || self.deferred.entries().take(depth).filter(|e| !e.users.has_graph());
-        lanes.extend(entries().filter_map(|e| scope.fence(&mut lists.lanes, e.lane, e.ticket)));
+        lanes.extend(entries().filter_map(|e| scope.fence(arena.lanes_mut(), e.lane, e.ticket)));
         let users = entries().flat_map(|entry| &entry.users.fences);
         let fences = Fence::latest(lanes.iter().map(|(_, fence)| fence).chain(users));
         (lanes, fences)
@@ -65,9 +65,9 @@ impl Shard {
 
     /// Moves what `lane` freed up to the `ticket` of `timeline`, if it still is a lendable lane of that.
     fn sweep(&mut self, lane: LaneId, timeline: &Arc<Timeline>, ticket: u64, to: LaneId) {
-        let lists = &mut self.arena.lists;
-        if lists.lanes[lane].follows(timeline) && lists.lanes.is_lendable(lane) {
-            lists.sweep(lane, ticket, to);
+        let arena = &mut self.arena;
+        if arena.lanes()[lane].follows(timeline) && arena.lanes_mut().is_lendable(lane) {
+            arena.sweep(lane, ticket, to);
         }
     }
 }
@@ -104,8 +104,8 @@ impl Pool {
     /// Left to their next miss, the event would stand behind all later work too.
     pub(super) fn record_frees(&self, shard: &Lock<Shard>, lane: LaneId) -> Result<()> {
         let fence = shard.with(|Shard { arena, .. }| {
-            let is_wanted = arena.lists.lanes.queued() > 1 && arena.has_much_free(lane);
-            let lanes = &mut arena.lists.lanes;
+            let is_wanted = arena.lanes().queued() > 1 && arena.has_much_free(lane);
+            let lanes = arena.lanes_mut();
             let ticket = *lanes[lane].stamps().end();
             is_wanted.then(|| Scope::All.fence(lanes, lane, ticket))?
         });
@@ -167,15 +167,15 @@ pub(super) fn borrow<T>(
             fence.is_done() || Arc::ptr_eq(&fence.timeline, timeline) || granted.iter().any(covers)
         };
         shard.with(|shard| {
-            shard.handovers += 1;
+            shard.note_handover();
             for (lender, _) in &lenders {
                 shard.sweep(*lender, &fence.timeline, fence.ticket, lane);
             }
             shard.settle(ALL, |arena, entry| {
-                let own = arena.lists.lanes[entry.lane].fence(entry.ticket);
+                let own = arena.lanes()[entry.lane].fence(entry.ticket);
                 let is_free = entry.users.fences.iter().chain(&own).all(is_ordered)
                     && !entry.users.has_graph();
-                let may_take = entry.lane == lane || arena.lists.lanes.is_lendable(entry.lane);
+                let may_take = entry.lane == lane || arena.lanes_mut().is_lendable(entry.lane);
                 (is_free && may_take).then(|| (lane, timeline.ticket()))
             });
         });

@@ -19,7 +19,7 @@ use crate::vm::{Refusal, Release, Residency, Turn};
 impl Pool {
     /// Runs the queued releases, and returns their bytes.
     pub(super) fn run_releases(&self, _: &Turn<'_>, shard: &Lock<Shard>) -> Result<u64> {
-        let queue = shard.with(|shard| shard.arena.table.queue().clone());
+        let queue = shard.with(|shard| shard.arena.table().queue().clone());
         if queue.is_empty() {
             return Ok(0);
         }
@@ -35,15 +35,15 @@ impl Pool {
 
     /// Retires stale views, or `all` empty ones, and queues the unmapping of those that are done.
     fn prune_views(&self, _: &Turn<'_>, shard: &Lock<Shard>, all: bool) -> Result<()> {
-        let views = shard.with(|shard| shard.arena.table.views.evict(all));
+        let views = shard.with(|shard| shard.arena.views_mut().evict(all));
         if !views.is_empty() {
             let fences = self.all_fences().into_iter().chain(self.barrier.fence()).collect();
-            shard.with(|shard| shard.arena.table.views.retire(views, fences));
+            shard.with(|shard| shard.arena.views_mut().retire(views, fences));
         }
-        while let Some(fences) = shard.with(|shard| shard.arena.table.views.oldest_fences()) {
+        while let Some(fences) = shard.with(|shard| shard.arena.table().views().oldest_fences()) {
             let mut events = fences.iter().filter(|fence| !self.barrier.owns(fence));
             events.try_for_each(|fence| fence.poll().map(drop))?;
-            if !shard.with(|shard| shard.arena.table.release_views()) {
+            if !shard.with(|shard| shard.arena.release_views()) {
                 break;
             }
         }
@@ -64,7 +64,7 @@ impl Pool {
         refusal: Refusal,
         all_views: bool,
     ) -> Error {
-        shard.with(|shard| shard.arena.table.enqueue(refusal.undo));
+        shard.with(|shard| shard.arena.enqueue(refusal.undo));
         let _ = self.observe::<()>(Err(refusal.error.clone()));
         self.tidy(turn, shard, all_views);
         refusal.error.into()
@@ -73,10 +73,11 @@ impl Pool {
     /// Releases the host pages that are wholly clean, and a backup that holds nothing.
     pub(super) fn release_from_host(&self, shard: &Lock<Shard>) -> Result<()> {
         self.mapper.with_turn(|_| {
-            shard.with(|Shard { arena, is_discarded, .. }| {
+            shard.with(|shard| {
+                let (is_discarded, arena) = (shard.is_discarded(), &mut shard.arena);
                 arena.release_clean_pages(Residency::Host, self.config.granule(), u64::MAX);
-                if *is_discarded || arena.table.pages().absent() == 0 {
-                    arena.table.release_backup();
+                if is_discarded || arena.table().pages().absent() == 0 {
+                    arena.release_backup();
                 }
             });
         });
@@ -111,7 +112,7 @@ impl Pool {
         // A visitor's thread has the turn already.
         if self.config.source.retention() == Retention::UntilIdle && refuse_visitor().is_ok() {
             self.collect(shard, Scope::All, DEPTH)?;
-            if shard.with(|shard| shard.arena.lists.largest(CLEAN) > 0) {
+            if shard.with(|shard| shard.arena.largest_free(CLEAN) > 0) {
                 self.release_clean(shard)?;
             }
         }
@@ -124,8 +125,8 @@ impl Pool {
         let shard = self.shards.first();
         // A block leaves the books first, since the driver may give its address out again at once.
         let withdraw = |shard: &mut Shard| {
-            (!shard.is_lost() && shard.arena.lists.lanes.is_lendable(lane)).then_some(())?;
-            Some((shard.arena.withdraw(lane)?, shard.arena.lists.lanes[lane].timeline().cloned()))
+            (!shard.is_lost() && shard.arena.lanes_mut().is_lendable(lane)).then_some(())?;
+            Some((shard.arena.withdraw(lane)?, shard.arena.lanes()[lane].timeline().cloned()))
         };
         while let Some((block, timeline)) = shard.with(withdraw) {
             let stream = timeline.as_ref().map(|timeline| &*timeline.stream);
@@ -171,13 +172,13 @@ impl Drop for Pool {
         }
         let (mut releases, mut graphs, mut fences) = (Vec::new(), Vec::new(), self.all_fences());
         self.shards.each(|Shard { arena, deferred, .. }| {
-            releases.extend(arena.table.release_all());
+            releases.extend(arena.release_all());
             for (range, users) in arena.growable_ranges() {
                 releases.push(Release::Range(range));
                 fences.extend(users.fences.iter().filter(|f| !self.barrier.owns(f)).cloned());
                 graphs.extend(users.graphs.iter().map(|graph| graph.alive.clone()));
             }
-            let kept = arena.lists.lanes.all().flat_map(|(_, lane)| lane.keepers());
+            let kept = arena.lanes().all().flat_map(|(_, lane)| lane.keepers());
             let used = deferred.entries().flat_map(|entry| &entry.users.graphs);
             graphs.extend(kept.chain(used.map(|graph| &graph.alive)).cloned());
         });

@@ -186,6 +186,23 @@ impl Contention {
     const SHORTEST_PAUSE: u64 = 10_000_000;
     const LONGEST_PAUSE: u64 = 1_000_000_000;
 
+    fn note_stream_came(&mut self, now: u64) {
+        self.next_release = (now + Self::LONGEST_PAUSE, Self::LONGEST_PAUSE);
+    }
+
+    fn note_stream_left(&mut self) {
+        self.next_release = (0, Self::SHORTEST_PAUSE);
+    }
+
+    /// Whether a release is due. If so, the next pause begins.
+    fn take_release(&mut self, now: u64) -> bool {
+        let (due_at, pause) = self.next_release;
+        if now >= due_at {
+            self.next_release = (now + pause, Self::LONGEST_PAUSE.min(2 * pause));
+        }
+        now >= due_at
+    }
+
     /// Returns whether several streams have spent a tenth of the time waiting.
     pub fn note_wait(&mut self, lane: LaneId, start: u64, end: u64) -> bool {
         if self.waits == 0 {
@@ -221,16 +238,15 @@ impl Pool {
         let index = 1 + (shards.moves.advance() % u64::from(SHARDS - 1)) as u32;
         let shard = shards.add(index, || Shard::new(&self.config, TagId::NONE, None));
         shard.with(|shard| {
-            let lanes = &mut shard.arena.lists.lanes;
+            let lanes = shard.arena.lanes_mut();
             let lane = lanes.open_unnamed(timeline);
             let set = |base| timeline.route.compare_exchange(0, base + index, AcqRel, Acquire).ok();
             if lane.0.checked_mul(SHARDS).and_then(set).is_none() {
                 lanes[lane].unpin();
             }
-            shard.contention.next_release =
-                (nanos() + Contention::LONGEST_PAUSE, Contention::LONGEST_PAUSE);
+            shard.contention.note_stream_came(nanos());
         });
-        shards.first.with(|shard| shard.contention.next_release = (0, Contention::SHORTEST_PAUSE));
+        shards.first.with(|shard| shard.contention.note_stream_left());
     }
 
     /// Precedes a growth of `own`: releases the clean pages of shards that have many to spare.
@@ -238,12 +254,10 @@ impl Pool {
         for shard in self.shards.siblings(own) {
             let now = nanos();
             let is_due = shard.with(|Shard { arena, blocks, contention, .. }| {
-                let held = arena.table.pages().on_device().now;
-                let (due_at, pause) = contention.next_release;
-                let is_due = now >= due_at && blocks.stats().in_use < held - held / 4;
+                let held = arena.table().pages().on_device().now;
+                let is_due =
+                    blocks.stats().in_use < held - held / 4 && contention.take_release(now);
                 if is_due {
-                    contention.next_release =
-                        (now + pause, Contention::LONGEST_PAUSE.min(2 * pause));
                     blocks.note_trim(arena);
                 }
                 is_due

@@ -18,7 +18,7 @@ use crate::device::{DeviceStream, Immediate};
 use crate::order::lanes::CLEAN;
 use crate::order::timeline::Fence;
 use crate::vm::regions::refuse_visitor;
-use crate::vm::{Aliased, Backing, Page, Release, Residency, Turn};
+use crate::vm::{Aliased, Backing, Backup, Page, Release, Residency, Turn};
 
 /// A sleep releases about this many granules at a time, while the next ones are still being copied.
 const PIECE_GRANULES: u64 = 128;
@@ -75,8 +75,8 @@ impl Pool {
 
     fn list(&self, _: &Turn<'_>, tags: &[TagId], wanted: Option<Residency>) -> Vec<Listed<'_>> {
         let list = |Shard { arena, .. }: &mut Shard| {
-            let pages = arena.table.pages().all().filter(|page| page.residency() == wanted);
-            arena.table.with_aliases(pages)
+            let pages = arena.table().pages().all().filter(|page| page.residency() == wanted);
+            arena.table().with_aliases(pages)
         };
         self.shards.of(tags).map(|shard| (shard, shard.with(list))).collect()
     }
@@ -145,31 +145,26 @@ impl Pool {
         if let Err(error) = queued {
             turn.finish(stream)?;
             for (shard, _) in &listed {
-                shard.with(|shard| shard.arena.table.release_backup());
+                shard.with(|shard| shard.arena.release_backup());
                 self.tidy(turn, shard, false);
             }
             return Err(error);
         }
-        for (shard, piece, mut saved_at, copied) in pieces {
+        for (shard, piece, saved_at, copied) in pieces {
             copied.iter().try_for_each(|event| turn.await_copies(&**event))?;
-            shard.with(|Shard { arena, .. }| {
-                for one in piece {
-                    arena.table.make_absent(one, saved_at);
-                    saved_at = saved_at.map(|at| at + one.page.home.len());
-                }
-            });
+            shard.with(|shard| shard.arena.make_absent(piece, saved_at));
             // What is left stays queued, for the wake or a trim.
             let _ = retry(|| self.run_releases(turn, shard));
         }
-        listed.iter().for_each(|(shard, _)| shard.with(|shard| shard.is_discarded = !keep));
+        listed.iter().for_each(|(shard, _)| shard.with(|shard| shard.set_discarded(!keep)));
         self.budget.with(|budget| budget.check_usable())
     }
 
     /// The address of that many bytes of host pages, which the shard keeps.
     fn backup(&self, turn: &Turn<'_>, shard: &Lock<Shard>, bytes: u64) -> Result<u64> {
-        let mut backup = shard.with(|shard| core::mem::take(&mut shard.arena.table.backup));
+        let mut backup = shard.with(|shard| shard.arena.swap_backup(Backup::default()));
         let grown = backup.grow(turn, bytes, self.config.info.capacity);
-        shard.with(|shard| shard.arena.table.backup = backup);
+        shard.with(|shard| shard.arena.swap_backup(backup));
         self.bill(shard);
         grown.map_err(|refusal| match self.roll_back(turn, shard, refusal, false) {
             error if error.is_refusal() => Error::OutOfHostMemory(bytes),
@@ -220,8 +215,8 @@ impl Pool {
         let result = self.observe(result);
         for ((shard, _), (new, undo)) in listed.iter().zip(work) {
             shard.with(|Shard { arena, .. }| match result {
-                Ok(()) => new.into_iter().for_each(|page| arena.table.add_page(page)),
-                Err(_) => arena.table.enqueue(undo.into_iter().rev()),
+                Ok(()) => arena.note_revived(new),
+                Err(_) => arena.enqueue(undo.into_iter().rev()),
             });
             self.tidy(turn, shard, false);
         }
@@ -254,9 +249,10 @@ unsafe fn refill(
     stream: &dyn DeviceStream,
     (new, undo): (&mut Vec<Page>, &mut Vec<Release>),
 ) -> Result<()> {
-    let discarded: Vec<Page> = shard.with(|Shard { arena, is_discarded, .. }| {
-        let on_host = |page: &Page| *is_discarded && page.residency() == Some(Residency::Host);
-        arena.table.pages().all().filter(on_host).collect()
+    let discarded: Vec<Page> = shard.with(|shard| {
+        let on_host =
+            |page: &Page| shard.is_discarded() && page.residency() == Some(Residency::Host);
+        shard.arena.table().pages().all().filter(on_host).collect()
     });
     // SAFETY: the caller's contract. A backup stays for as long as any page is absent.
     unsafe {

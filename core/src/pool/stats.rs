@@ -110,14 +110,14 @@ impl fmt::Display for Stats {
 impl Shard {
     /// Without what the driver has given.
     fn stats(&mut self) -> Stats {
-        let lists = &self.arena.lists;
-        let shared = lists.lanes.all().filter(|(id, l)| *id != VACANT && l.private_key().is_none());
+        let shared =
+            self.arena.lanes().all().filter(|(id, l)| *id != VACANT && l.private_key().is_none());
         let largest =
-            shared.filter(|_| !self.is_asleep()).map(|(id, _)| lists.largest_on_device(id));
+            shared.filter(|_| !self.is_asleep()).map(|(id, _)| self.arena.largest_on_device(id));
         Stats {
             largest_free_block: largest.fold(0, u64::max),
             host_in_use: self.arena.host_in_use(),
-            asleep: self.arena.table.pages().absent(),
+            asleep: self.arena.table().pages().absent(),
             ..self.blocks.stats()
         }
     }
@@ -126,9 +126,9 @@ impl Shard {
 impl Pool {
     pub fn tag_stats(&self, tag: TagId) -> Stats {
         self.shards.home(tag).with(|shard| {
-            let Tally { now, peak, total } = shard.arena.table.pages().on_device();
+            let Tally { now, peak, total } = shard.arena.table().pages().on_device();
             let (overflow, backup) =
-                (shard.arena.table.pages().on_host(), shard.arena.table.backup.bytes());
+                (shard.arena.table().pages().on_host(), shard.arena.table().backup_bytes());
             Stats {
                 reserved: now,
                 peak_reserved: peak,
@@ -191,7 +191,7 @@ impl Pool {
     pub fn reset_peaks(&self) {
         self.shards.each(|Shard { arena, blocks, .. }| {
             blocks.reset_peaks();
-            arena.table.reset_peaks();
+            arena.reset_peaks();
         });
         self.mapper.reset_peak();
     }

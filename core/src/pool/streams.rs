@@ -16,13 +16,13 @@ use crate::order::timeline::{Fence, Timeline};
 const LOOK_BACK: usize = 16;
 
 fn with_timeline(shard: &Shard, lane: LaneId) -> Option<(LaneId, Arc<Timeline>)> {
-    Some((lane, shard.arena.lists.lanes[lane].timeline()?.clone()))
+    Some((lane, shard.arena.lanes()[lane].timeline()?.clone()))
 }
 
 impl Pool {
     /// The lane and timeline of the stream with this backend id, if the pool knows it.
     pub fn stream_lane(&self, id: u64) -> Option<(LaneId, Arc<Timeline>)> {
-        let find = |s: &mut Shard| with_timeline(s, s.arena.lists.lanes.find(id, None)?);
+        let find = |s: &mut Shard| with_timeline(s, s.arena.lanes().find(id, None)?);
         self.shards.first().with(find)
     }
 
@@ -34,14 +34,14 @@ impl Pool {
         }
         self.close_lanes(LOOK_BACK)?;
         Ok(self.shards.first().with(|shard| {
-            let lane = shard.arena.lists.lanes.open(&fresh, None);
+            let lane = shard.arena.lanes_mut().open(&fresh, None);
             with_timeline(shard, lane).unwrap_or((lane, fresh.clone()))
         }))
     }
 
     /// A fence behind all work queued so far, on every stream.
     pub fn all_fences(&self) -> Vec<Fence> {
-        self.shards.first().with(|shard| shard.arena.lists.lanes.all_fences())
+        self.shards.first().with(|shard| shard.arena.lanes().all_fences())
     }
 
     /// Looks at `count` lanes, and lets go of those with no handle, no block and no unfinished free.
@@ -51,22 +51,22 @@ impl Pool {
             self.collect(shard, Scope::Abandoned, count)?;
             let is_first = core::ptr::eq(shard, self.shards.first());
             let closed: Vec<Arc<Timeline>> = shard.with(|Shard { arena, .. }| {
-                let slots = arena.lists.lanes.next_slots(count);
+                let slots = arena.lanes_mut().next_slots(count);
                 let close = |id| {
                     // Once it has a route, and only its two lanes hold it, nobody can be following that.
                     let is_idle = |t: &&Arc<Timeline>| {
                         is_first && t.route.load(Acquire) != 0 && Arc::strong_count(t) == 2
                     };
-                    let idle = arena.lists.lanes[id].timeline().filter(is_idle);
+                    let idle = arena.lanes()[id].timeline().filter(is_idle);
                     routes.extend(idle.map(|timeline| timeline.route.swap(0, AcqRel)));
-                    arena.lists.close_lane(id)
+                    arena.close_lane(id)
                 };
                 slots.filter_map(close).collect()
             });
             // Outside the lock, since this may destroy the driver's stream.
             drop(closed);
             for (shard, lane) in routes.into_iter().map(|route| self.shards.follow(route)) {
-                shard.with(|shard| shard.arena.lists.lanes[lane].unpin());
+                shard.with(|shard| shard.arena.lanes_mut()[lane].unpin());
             }
         }
         Ok(())
@@ -85,9 +85,9 @@ impl Pool {
             return allocate(lane);
         }
         self.close_lanes(LOOK_BACK)?;
-        let lane = shard.with(|shard| shard.arena.lists.lanes.open_unnamed(request.timeline));
+        let lane = shard.with(|shard| shard.arena.lanes_mut().open_unnamed(request.timeline));
         let result = allocate(lane);
-        shard.with(|shard| shard.arena.lists.lanes[lane].unpin());
+        shard.with(|shard| shard.arena.lanes_mut()[lane].unpin());
         result
     }
 
@@ -117,14 +117,14 @@ impl Pool {
             None => lanes.pin_transient(timeline),
         };
         let known = shard.with(|Shard { arena, .. }| {
-            arena.lists.lanes.find(timeline.id, key).map(|_| pin(&mut arena.lists.lanes))
+            arena.lanes().find(timeline.id, key).map(|_| pin(arena.lanes_mut()))
         });
         if known.is_none() {
             self.observe(self.close_lanes(LOOK_BACK))?;
         }
-        let id = known.unwrap_or_else(|| shard.with(|shard| pin(&mut shard.arena.lists.lanes)));
+        let id = known.unwrap_or_else(|| shard.with(|shard| pin(shard.arena.lanes_mut())));
         let result = allocate(id);
-        shard.with(|shard| shard.arena.lists.lanes[id].unpin());
+        shard.with(|shard| shard.arena.lanes_mut()[id].unpin());
         result
     }
 }

@@ -20,9 +20,9 @@ mod remap;
 mod table;
 mod views;
 
-use backup::Backup;
+pub(crate) use backup::Backup;
 pub(crate) use driver_pool::StreamOrderedPool;
 pub(crate) use mapper::{Mapper, Refusal, Release, Turn};
 pub(crate) use pages::{Backing, Page, Pages, Residency};
 pub(crate) use table::{Aliased, PageTable, Tier};
-pub(crate) use views::Hole;
+pub(crate) use views::{Hole, Views};

@@ -47,14 +47,32 @@ pub(crate) struct PageTable {
     pages: Pages,
     /// The address ranges that hold the homes. Usually one for each tier.
     ranges: Vec<(Span, Tier)>,
-    pub views: Views,
-    pub backup: Backup,
+    views: Views,
+    backup: Backup,
     queue: VecDeque<Release>,
 }
 
 impl PageTable {
     pub fn pages(&self) -> &Pages {
         &self.pages
+    }
+
+    pub fn views(&self) -> &Views {
+        &self.views
+    }
+
+    /// Only the table unmaps a view, since only it has the queue.
+    pub fn views_mut(&mut self) -> &mut Views {
+        &mut self.views
+    }
+
+    pub fn backup_bytes(&self) -> u64 {
+        self.backup.bytes()
+    }
+
+    /// The backup grows outside the lock, so it is taken out and put back.
+    pub fn swap_backup(&mut self, backup: Backup) -> Backup {
+        core::mem::replace(&mut self.backup, backup)
     }
 
     /// Of the device's memory, with the pages that wait to be released.
