@@ -88,7 +88,8 @@ class Bench:
         found, line = re.search("write past the end.*", output), marked(PLANTED, "overrun")
         if not found:
             raise RuntimeError(output[-2500:])
-        return found[0], line, f"{line} overrun" in found[0]
+        report = found[0].replace(f"{PLANTED.parent}/", "")
+        return report, line, f"{line} overrun" in report
 
     def sanitized(self, mode: str, *launcher: str) -> tuple[int, str]:
         output = self.planted(mode, *launcher).finish(False)
