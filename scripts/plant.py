@@ -57,6 +57,13 @@ FAULTS = [
         "loom",
     ),
     Fault(
+        "a request fails without waiting for another thread's growth",
+        "core/src/pool/ladder.rs",
+        "pool.release_all_clean(shard)?;\n                self.make_last_resort();",
+        "",
+        "loom",
+    ),
+    Fault(
         "pages change sides under work that is being queued",
         "core/src/order/gate.rs",
         "self.await_passes();\n        section()",
