@@ -1,0 +1,31 @@
+"""The loop that growing.py times."""
+
+import time
+
+import torch
+from answering import answer_requests
+from workers import Answer
+
+TENSORS, FIRST_TOKENS, TOKEN_BYTES = 32, 1000, 64 << 10
+
+
+def rows(tokens: int) -> torch.Tensor:
+    return torch.randn(tokens, TOKEN_BYTES // 2, dtype=torch.bfloat16, device="cuda")
+
+
+def run(steps: int) -> Answer:
+    token, cache = rows(1), [rows(FIRST_TOKENS) for _ in range(TENSORS)]
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(steps):
+        for index in range(TENSORS):
+            cache[index] = torch.cat([cache[index], token])
+    torch.cuda.synchronize()
+    ms = 1e3 * (time.perf_counter() - start)
+    # The last tensor and the token are live beside their concatenation.
+    requested = (TENSORS + 1) * (FIRST_TOKENS + steps) * TOKEN_BYTES
+    return {"ms": ms, "ratio": torch.cuda.max_memory_reserved() / requested}
+
+
+if __name__ == "__main__":
+    answer_requests(run)
