@@ -12,12 +12,16 @@ use std::thread::{self, Thread};
 use std::time::Instant;
 
 use super::parallel::ParallelCopy;
+use super::staging::{CACHED_PIECE, Stores};
 
 /// With the copy's owner.
 const MOST_THREADS: usize = 16;
 /// The bytes for which one more thread pays.
 const SHARE: usize = 128 << 10;
 const LINGER: Duration = Duration::from_micros(200);
+/// After a long copy with ordinary stores, the device has yet to read what lies in the helpers' caches.
+/// That takes twice as long if they sleep, so they stay for as long as the bus needs for what is staged.
+const LINGER_CACHED: Duration = Duration::from_millis(1);
 
 /// The copies that may still have work, and how many there have been.
 static OPEN: RwLock<Vec<Arc<ParallelCopy>>> = RwLock::new(Vec::new());
@@ -25,6 +29,13 @@ static POSTED: AtomicUsize = AtomicUsize::new(0);
 
 fn wanted(len: usize) -> usize {
     (len / SHARE).saturating_sub(1)
+}
+
+fn linger(copy: &ParallelCopy) -> Duration {
+    match copy.stores() {
+        Stores::Cached if copy.len() >= CACHED_PIECE => LINGER_CACHED,
+        _ => LINGER,
+    }
 }
 
 pub(super) fn count() -> usize {
@@ -71,16 +82,16 @@ fn help(rank: usize) -> ! {
     let mut seen = 0;
     loop {
         thread::park();
-        let mut since = Instant::now();
+        let mut until = Instant::now() + LINGER;
         loop {
             let posted = POSTED.load(Ordering::Acquire);
             if core::mem::replace(&mut seen, posted) != posted {
                 while let Some(copy) = next() {
                     while copy.step() {}
-                    since = Instant::now();
+                    until = until.max(Instant::now() + linger(&copy));
                 }
             }
-            if since.elapsed() > LINGER {
+            if Instant::now() > until {
                 break;
             }
             thread::yield_now();

@@ -39,6 +39,10 @@ impl ParallelCopy {
         self.len
     }
 
+    pub fn stores(&self) -> Stores {
+        self.stores
+    }
+
     pub fn has_work(&self) -> bool {
         self.claimed.load(Ordering::Relaxed) < self.len
     }

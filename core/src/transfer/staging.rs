@@ -20,7 +20,7 @@ const LONG: usize = 8 * LONG_PIECE;
 /// A larger upload goes in rounds of this many pieces, and stages at most three of them at once.
 const ROUND: usize = 64;
 /// The pieces of an upload that stays in the processor's cache. Its rounds have two of them.
-const CACHED_PIECE: usize = 8 * PIECE;
+pub(super) const CACHED_PIECE: usize = 8 * PIECE;
 /// By how many times `PIECE` the bus may be ahead of the host in a download.
 const LEAD: usize = LONG / PIECE;
 
