@@ -124,12 +124,14 @@ impl Pinned {
         self.pool.trim()
     }
 
-    /// The blocks that are live or still in use, and their bytes.
-    pub fn figures(&self) -> [Tally; 2] {
-        self.state.with(|state| [state.blocks, state.bytes])
+    /// The blocks that are live or still in use, and their bytes. Then the whole pool's regions, and theirs.
+    pub fn figures(&self) -> [Tally; 4] {
+        let [regions, reserved] = self.pool.tallies();
+        self.state.with(|state| [state.blocks, state.bytes, regions, reserved])
     }
 
     pub fn reset_peaks(&self) {
         self.state.with(|state| [&mut state.blocks, &mut state.bytes].map(Tally::reset_peak));
+        self.pool.reset_peaks();
     }
 }

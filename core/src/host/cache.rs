@@ -12,6 +12,7 @@ use heapless::Deque;
 
 use super::system::PAGE;
 use crate::base::addr::{QUANTUM, Span, mib, round_down, round_up};
+use crate::base::tally::Tally;
 use crate::heap::{ChunkId, Heap, ListId};
 
 const SMALL: ListId = ListId(0);
@@ -81,6 +82,8 @@ pub(super) struct Cache {
     /// Out of the books but still reserved, until their release is reported.
     leaving: Vec<Region>,
     stats: HostStats,
+    /// Of `regions`: their count and their bytes.
+    tallies: [Tally; 2],
 }
 
 fn list_of(size: u64) -> ListId {
@@ -99,12 +102,20 @@ impl Cache {
             heap.add_list();
         }
         let stats = HostStats { cache_cap: policy.cache_cap, ..HostStats::default() };
-        let (regions, recent, leaving) = Default::default();
-        Self { policy, heap, now: 0, regions, recent, leaving, stats }
+        let (regions, recent, leaving, tallies) = Default::default();
+        Self { policy, heap, now: 0, regions, recent, leaving, stats, tallies }
     }
 
     pub fn stats(&self) -> HostStats {
         self.stats
+    }
+
+    pub fn tallies(&self) -> [Tally; 2] {
+        self.tallies
+    }
+
+    pub fn reset_peaks(&mut self) {
+        self.tallies.iter_mut().for_each(Tally::reset_peak);
     }
 
     /// The size of the block for a request, which is at most `MAX_CAPACITY`.
@@ -198,7 +209,12 @@ impl Cache {
     }
 
     fn staying(&self) -> u64 {
-        self.regions.values().map(|region| region.span.len()).sum()
+        self.tallies[1].now
+    }
+
+    fn recount(&mut self, bytes: u64) {
+        self.tallies[0].set(self.regions.len() as u64);
+        self.tallies[1].set(bytes);
     }
 
     /// Enters a region that was charged, and takes the block that it was for.
@@ -206,6 +222,7 @@ impl Cache {
         let size = self.block_size(bytes);
         let (list, id) = (list_of(size), self.heap.add_span(span));
         self.regions.insert(span.start, Region { span, bus, list });
+        self.recount(self.staying() + span.len());
         self.heap.free(id, list, self.now);
         self.stats.cached += span.len();
         self.stats.misses += 1;
@@ -226,6 +243,7 @@ impl Cache {
         let taken = self.heap.take(id, span);
         self.heap.remove_span(taken);
         self.leaving.extend(self.regions.remove(&span.start));
+        self.recount(self.staying() - span.len());
         self.stats.cached -= span.len();
         Some(span.len())
     }

@@ -18,6 +18,7 @@ use crate::base::background::{Worker, retry};
 use crate::base::error::{Error, Result};
 use crate::base::mutex::Mutex;
 use crate::base::sync::Lock;
+use crate::base::tally::Tally;
 use crate::device::DeviceMemory;
 use crate::order::release::DeferredRelease;
 use crate::order::timeline::{Fence, Timeline};
@@ -199,6 +200,15 @@ impl HostPool {
         self.0.state.with(|state| state.cache.trim());
         self.release_evicted()?;
         Ok(before.saturating_sub(self.stats().reserved))
+    }
+
+    /// The count of its regions, and their bytes.
+    pub(crate) fn tallies(&self) -> [Tally; 2] {
+        self.0.state.with(|state| state.cache.tallies())
+    }
+
+    pub(crate) fn reset_peaks(&self) {
+        self.0.state.with(|state| state.cache.reset_peaks());
     }
 
     /// The figures as they stand.

@@ -12,15 +12,6 @@ use super::Stream;
 
 pub(super) static PINNED: OnceLock<Pinned> = OnceLock::new();
 
-#[derive(Default)]
-#[repr(C)]
-struct Figures {
-    blocks: Tally,
-    bytes: Tally,
-    reserved: u64,
-    misses: u64,
-}
-
 fn owner(block: usize) -> Result<&'static Pinned> {
     PINNED.get().ok_or(Error::UnknownAddress(block as u64))
 }
@@ -62,12 +53,8 @@ extern "C" fn tightfit_pinned_trim() -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tightfit_pinned_get_figures(figures: Out<'_, Figures>) -> Status {
-    let read = |pinned: &Pinned| {
-        let ([blocks, bytes], pool) = (pinned.figures(), pinned.pool().stats());
-        Figures { blocks, bytes, reserved: pool.reserved, misses: pool.misses }
-    };
-    answer("figures", figures, || Ok(PINNED.get().map(read).unwrap_or_default()))
+extern "C" fn tightfit_pinned_get_figures(figures: Out<'_, [Tally; 4]>) -> Status {
+    answer("figures", figures, || Ok(PINNED.get().map(Pinned::figures).unwrap_or_default()))
 }
 
 #[unsafe(no_mangle)]

@@ -174,22 +174,27 @@ CASE(a_snapshot_counts_the_headroom_of_growing_blocks_as_free) {
 CASE(pinned_blocks_are_not_rounded_and_wait_for_their_copies) {
   start();
   auto& host = *at::getHostAllocator(c10::kCUDA);
-  auto reserved = [&] {
 #if TIGHTFIT_TORCH >= 210
-    return host.get_stats().allocated_bytes.current;
+  auto reserved = [&] { return host.get_stats().allocated_bytes; };
+  auto regions = [&] { return host.get_stats().allocations; };
 #else
-    return host.get_stats().reserved_bytes.current;
+  auto reserved = [&] { return host.get_stats().reserved_bytes; };
+  auto regions = [&] { return host.get_stats().segment; };
 #endif
-  };
   auto block = host.allocate(5 * kMiB);
   std::memset(block.get(), 1, 5 * kMiB);
   auto stream = c10::cuda::getStreamFromPool();
-  EXPECT(block.device().is_cpu() && reserved() == 5 * kMiB);
+  EXPECT(block.device().is_cpu() && reserved().current == 5 * kMiB && regions().current == 1);
   EXPECT(host.record_event(block.get(), block.get_context(), stream));
   EXPECT(!host.record_event(&stream, &stream, stream) && !host.record_event(nullptr, nullptr, stream));
   block.clear();
   host.empty_cache();
-  EXPECT(reserved() == 0 && host.get_stats().num_host_alloc == 1);
+  EXPECT(reserved().current == 0 && reserved().peak == 5 * kMiB && regions().current == 0);
+  EXPECT(reserved().allocated == 5 * kMiB && reserved().freed == 5 * kMiB);
+  EXPECT(host.get_stats().num_host_alloc == 1 && host.get_stats().num_host_free == 1);
+  host.reset_peak_stats();
+  host.reset_accumulated_stats();
+  EXPECT(reserved().peak == 0 && reserved().allocated == 0 && host.get_stats().num_host_free == 0);
 }
 
 CASE(without_pinning_pytorchs_own_allocator_pins) {

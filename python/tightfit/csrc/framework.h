@@ -136,8 +136,8 @@ tightfit_status tightfit_pinned_free(void* block);
 tightfit_status tightfit_pinned_trim(void);
 
 typedef struct {
-  tightfit_tally blocks, bytes; /* Live, or still in use by a copy. */
-  uint64_t reserved, misses;    /* Of the whole host pool. */
+  tightfit_tally blocks, bytes;     /* Live, or still in use by a copy. */
+  tightfit_tally regions, reserved; /* Of the whole host pool. */
 } tightfit_pinned_figures;
 
 tightfit_status tightfit_pinned_get_figures(tightfit_pinned_figures*);

@@ -49,12 +49,14 @@ class Pinned final : public HostInterface {
     auto stats = native_->get_stats();
     auto zero = (std::lock_guard(mutex_), zero_);
     auto now = get<tightfit_pinned_figures>(tightfit_pinned_get_figures);
-    auto [blocks, bytes, reserved] = host_stats_of(stats);
+    auto [blocks, bytes, regions, reserved] = host_stats_of(stats);
     add(blocks, stat_of(now.blocks, zero.blocks));
     add(bytes, stat_of(now.bytes, zero.bytes));
-    reserved.current += now.reserved;
-    reserved.peak += std::max(now.reserved, now.bytes.peak);
-    stats.num_host_alloc += now.misses - zero.misses;
+    add(reserved, stat_of(now.reserved, zero.reserved));
+    auto ours = stat_of(now.regions, zero.regions);
+    add(regions, ours);
+    stats.num_host_alloc += ours.allocated;
+    stats.num_host_free += ours.freed;
     return stats;
   }
 

@@ -48,16 +48,16 @@ inline void set_metadata(TraceEntry& entry, const std::string& text) { entry.use
 inline void no_split_in(CUDAAllocator& in, DeviceIndex device, MempoolId_t id) {
   in.setNoSplit(device, id);
 }
-// Those of blocks, of their bytes, and of reserved bytes.
+// Those of blocks, of their bytes, of regions, and of reserved bytes.
 inline auto host_stats_of(at::HostStats& all) {
-  return std::tie(all.active_requests, all.active_bytes, all.allocated_bytes);
+  return std::tie(all.active_requests, all.active_bytes, all.allocations, all.allocated_bytes);
 }
 #else
 inline double configured_fraction() { return 1; }
 inline void set_metadata(TraceEntry&, const std::string&) {}
 inline void no_split_in(CUDAAllocator&, DeviceIndex, MempoolId_t) {}
 inline auto host_stats_of(at::HostStats& all) {
-  return std::tie(all.allocation, all.allocated_bytes, all.reserved_bytes);
+  return std::tie(all.allocation, all.allocated_bytes, all.segment, all.reserved_bytes);
 }
 #endif
 
