@@ -13,6 +13,7 @@ import answering
 import torch
 import torchvision
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 from workers import Answer
@@ -94,12 +95,14 @@ def train(job: str, steps: int, exact: bool = False, remedy: str = "") -> Answer
 def serve() -> Answer:
     """One request in a hundred is four times as long as any other."""
     random = Random(7)
+    torch.use_deterministic_algorithms(False)
     with torch.device("cuda"):
         model = llama().eval()
 
     def answer(length: int) -> float:
         tokens = torch.randint(5, 30000, (16, length), device="cuda")
-        with torch.inference_mode():
+        # cuDNN's attention makes a plan for each new length, which takes longer than the request.
+        with torch.inference_mode(), sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             return timed_ms(lambda: model(tokens).logits[:, -1].argmax(-1).tolist())
 
     lengths = [2048 if at % 100 == 50 else random.randint(64, 512) for at in range(300)]
