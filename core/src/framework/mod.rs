@@ -25,7 +25,7 @@ pub use checkpoint::Checkpoint;
 pub use driver::{Block, DriverHeap};
 pub use pinned::Pinned;
 pub use quota::Quota;
-pub use share::Imported;
+pub use share::{Imported, SharedLayout};
 pub use stream::FrameworkStream;
 use stream::Leases;
 

@@ -11,6 +11,17 @@ use crate::base::error::{Error, Result};
 use crate::device::VirtualMemory;
 use crate::runtime::Runtime;
 
+/// How a block lies on its pages.
+pub struct SharedLayout {
+    /// The bytes of the pages together.
+    pub size: u64,
+    /// Where the block starts in them.
+    pub offset: u64,
+    /// Blocks of one pool with the same name and `size` have the same pages, so one mapping serves them
+    /// all. `None` if the pages have moved.
+    pub name: Option<[u64; 2]>,
+}
+
 /// Another process's pages, mapped here. They are no part of the pool, and count against no limit.
 pub struct Imported {
     runtime: Runtime,
@@ -26,23 +37,16 @@ fn virtual_memory(runtime: &Runtime) -> Result<&dyn VirtualMemory> {
 }
 
 impl Framework {
-    /// For the live block with this address and id: the bytes of its pages together, and where it starts
-    /// in them.
-    pub fn shared_layout(&self, addr: u64, id: u64) -> Result<(u64, u64)> {
-        let (pages, offset) = self.runtime.shared.pool.pages_of(addr, id)?;
-        Ok((pages.iter().map(|page| page.home.len()).sum(), offset))
-    }
-
-    /// A name for those pages. Blocks of this pool with the same name and bytes of pages have the same
-    /// pages, so one mapping serves them all. `None` if its pages have moved.
-    pub fn shared_name(&self, addr: u64, id: u64) -> Result<Option<[u64; 2]>> {
+    /// Of the live block with this address and id.
+    pub fn shared_layout(&self, addr: u64, id: u64) -> Result<SharedLayout> {
         let pool = &self.runtime.shared.pool;
         let (pages, offset) = pool.pages_of(addr, id)?;
+        let size = pages.iter().map(|page| page.home.len()).sum();
         let home = pages.first().map(|page| page.home.start).filter(|home| home + offset == addr);
-        Ok(home.map(|home| [home, pool.pages_gone()]))
+        Ok(SharedLayout { size, offset, name: home.map(|home| [home, pool.pages_gone()]) })
     }
 
-    /// A new descriptor for one of those pages, which the caller closes, and its size. `None` past the
+    /// A new descriptor for one of that block's pages, which the caller closes, and its size. `None` past the
     /// last. One at a time, as a large block has more pages than a process may have files.
     pub fn export_page(&self, addr: u64, id: u64, index: usize) -> Result<Option<(i32, u64)>> {
         self.runtime.shared.pool.export_page(addr, id, index)

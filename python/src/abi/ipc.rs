@@ -23,7 +23,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 use rustix::rand::{GetRandomFlags, getrandom};
-use tightfit::framework::Imported;
+use tightfit::framework::{Imported, SharedLayout};
 use tightfit::{Error, Result};
 use tightfit_capi::gpu::Gpu;
 use tightfit_capi::status::{Out, Status, answer, give_up, given};
@@ -188,8 +188,7 @@ extern "C" fn tightfit_ipc_share(block: usize, handle: Out<'_, Handle>) -> Statu
     let address = block as u64;
     let share = |gpu: &Gpu| {
         let id = gpu.runtime.allocation(address).ok_or(Error::UnknownAddress(address))?.id;
-        let (size, offset) = gpu.framework.shared_layout(address, id)?;
-        let name = gpu.framework.shared_name(address, id)?;
+        let SharedLayout { size, offset, name } = gpu.framework.shared_layout(address, id)?;
         let pages = name.map_or([0; 3], |[home, era]| [gpu.ordinal as u64, home, era]);
         let fail = |error| Error::Unsupported(format!("cannot share a block: {error}").into());
         Ok(Handle { pages, server: Server::own().map_err(fail)?, address, id, size, offset })

@@ -251,3 +251,52 @@ fn work_that_misses_its_capture_is_waited_for() {
     assert_eq!(gpu.check(), Ok(()));
     assert!(own.download(&next).unwrap() == [2; LEN]);
 }
+
+#[test]
+fn a_copy_that_misses_its_capture_keeps_its_source() {
+    let gpu = mock::Device::new();
+    let (runtime, own) = setup(&gpu);
+    let (other, writer) = (runtime.stream().unwrap(), runtime.stream().unwrap());
+    let (source, captured) = (filled(&own, 7), other.backend::<mock::Stream>().unwrap());
+    own.synchronize().unwrap();
+    let first = gpu.hold(&writer);
+    let mut target = filled(&writer, 1);
+    captured.begin_capture().unwrap();
+    let second = std::thread::scope(|scope| {
+        scope.spawn(|| other.copy(&mut target, &source).unwrap());
+        // Time to give the source to the capture, and block behind the target's fill.
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        drop(captured.end_capture().unwrap());
+        let second = gpu.hold(&other);
+        drop(first);
+        second
+    });
+    drop(source);
+    let _sentinels = [(); 4].map(|()| filled(&own, 2));
+    own.synchronize().unwrap();
+    drop(second);
+    assert!(other.download(&target).unwrap() == [7; LEN]);
+    assert_eq!(gpu.check(), Ok(()));
+}
+
+#[test]
+fn a_capture_that_begins_while_an_unadopted_stream_waits_keeps_the_buffer() {
+    let gpu = mock::Device::new();
+    let (runtime, own) = setup(&gpu);
+    let (hold, unadopted) = (gpu.hold(&own), gpu.stream());
+    let buffer = filled(&own, 1);
+    let addr = std::thread::scope(|scope| {
+        let asking = scope.spawn(|| buffer.address_for_stranger(&unadopted).unwrap());
+        // Time to block behind the fill.
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        unadopted.begin_capture().unwrap();
+        drop(hold);
+        asking.join().unwrap()
+    });
+    unadopted.launch("write", move |memory| memory.fill(addr, LEN as u64, [9; 4])).unwrap();
+    let graph = unadopted.end_capture().unwrap();
+    drop(buffer);
+    let launch = || graph.launch().and_then(|()| unadopted.synchronize()).unwrap();
+    replay_among_sentinels(&runtime, &own, &launch);
+    assert_eq!(gpu.check(), Ok(()));
+}

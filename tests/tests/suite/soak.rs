@@ -101,7 +101,7 @@ impl Soak {
         let (framework, addr) =
             (Framework::new(self.runtime.clone()), buffer.address_for_write(stream)?);
         let id = self.runtime.allocation(addr).unwrap().id;
-        let ((_, offset), mut pages) = (framework.shared_layout(addr, id)?, Vec::new());
+        let (offset, mut pages) = (framework.shared_layout(addr, id)?.offset, Vec::new());
         for index in 0.. {
             let (file, size) = match framework.export_page(addr, id, index) {
                 Ok(Some(page)) => page,

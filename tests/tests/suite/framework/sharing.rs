@@ -2,13 +2,13 @@
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-use tightfit::framework::Imported;
+use tightfit::framework::{Imported, SharedLayout};
 
 use super::*;
 
 /// The mapping, and the block's address in it.
 fn share(torch: &Torch, addr: u64, id: u64) -> tightfit::Result<(Imported, u64)> {
-    let (size, offset) = torch.framework.shared_layout(addr, id)?;
+    let SharedLayout { size, offset, .. } = torch.framework.shared_layout(addr, id)?;
     let mut pages = torch.framework.import(size)?;
     for index in 0.. {
         let Some((file, size)) = torch.framework.export_page(addr, id, index)? else { break };
@@ -24,6 +24,10 @@ fn id_of(torch: &Torch, addr: u64) -> u64 {
     torch.runtime.allocation(addr).unwrap().id
 }
 
+fn name_of(torch: &Torch, addr: u64) -> Option<[u64; 2]> {
+    torch.framework.shared_layout(addr, id_of(torch, addr)).unwrap().name
+}
+
 #[test]
 fn a_shared_block_has_its_owners_bytes_also_if_its_pages_moved_or_it_has_guards() {
     for is_guarded in [false, true] {
@@ -33,7 +37,7 @@ fn a_shared_block_has_its_owners_bytes_also_if_its_pages_moved_or_it_has_guards(
         [1, 3].into_iter().for_each(|index| torch.free(blocks[index]));
         let moved = torch.full(&stream, None, mib(11), 5);
         assert!(torch.framework.moved_from(moved).len() > 1);
-        assert_eq!(torch.framework.shared_name(moved, id_of(&torch, moved)), Ok(None));
+        assert_eq!(name_of(&torch, moved), None);
         for (addr, size, byte) in [(blocks[2], mib(7), 3), (moved, mib(11), 5)] {
             let (pages, start) = share(&torch, addr, id_of(&torch, addr)).unwrap();
             expect(&stream.0, start, size, byte);
@@ -62,7 +66,7 @@ fn a_handle_to_a_freed_block_does_not_reach_its_successor() {
 fn a_name_for_pages_is_not_given_to_those_that_take_their_place() {
     let torch = Torch::new(|builder| builder.page_size(SIZE));
     let stream = torch.stream(true);
-    let name = |addr| torch.framework.shared_name(addr, id_of(&torch, addr)).unwrap().unwrap();
+    let name = |addr| name_of(&torch, addr).unwrap();
     let [replaced, kept, first, second] =
         [SIZE, SIZE, 1024, 1024].map(|size| torch.full(&stream, None, size, 1));
     let old = name(replaced);
