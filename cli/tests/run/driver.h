@@ -15,7 +15,8 @@ typedef struct { int kind, id; } Location;
 typedef struct { int kind, handle_types; Location location; char rest[72]; } Properties;
 typedef struct { Location location; int flags; } Access;
 
-enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_READY = 600, ALREADY_ENABLED = 704, NOT_ENABLED, NOT_SUPPORTED = 801 };
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_READY = 600, ALREADY_ENABLED = 704, NOT_ENABLED,
+       TOO_MANY_PEERS = 711, NOT_SUPPORTED = 801 };
 enum { CONTEXT = 1, MEMORY_TYPE, DEVICE_POINTER, HOST_POINTER, BUFFER_ID = 7, IS_MANAGED, ORDINAL };
 enum { RANGE_START = 11, RANGE_SIZE, POOL_HANDLE = 17 };
 enum { RESERVED = 5, USED = 7, PEAK_USED };

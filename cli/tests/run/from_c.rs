@@ -112,6 +112,7 @@ fn with_two_gpus() {
         ("peers_reach_old_and_new_pages", "virtual_memory=on"),
         ("a_free_waits_for_peers", ""),
         ("a_grant_opens_plain_regions_unseen", ""),
+        ("a_grant_that_fails_says_so_and_can_be_repeated", ""),
         ("a_capture_begins_while_a_free_waits_for_another_gpu", ""),
         ("several_gpus_get_plain_regions", ""),
     ] {

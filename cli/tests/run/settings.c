@@ -254,6 +254,20 @@ CASE(a_grant_opens_plain_regions_unseen) {
     }
 }
 
+CASE(a_grant_that_fails_says_so_and_can_be_repeated) {
+    int (*enable)(Handle, unsigned) = drivers_own("cuCtxEnablePeerAccess");
+    void (*refuse_peer)(void) = drivers_own("stand_in_refuse_peer");
+    Handle user = start(1), owner = start(0), pool;
+    CHECK(is_pooled(ordered(MIB, NULL)));
+    OK(cuDeviceGetDefaultMemPool(&pool, 0));
+    refuse_peer();
+    EQUAL(cuMemPoolSetAccess(pool, &(Access){{1, 1}, 3}, 1), TOO_MANY_PEERS);
+    OK(cuCtxSetCurrent(user));
+    EQUAL(cuCtxDisablePeerAccess(owner), NOT_ENABLED);
+    OK(cuMemPoolSetAccess(pool, &(Access){{1, 1}, 3}, 1));
+    EQUAL(enable(owner, 0), ALREADY_ENABLED);
+}
+
 static int has_captured;
 
 static void *capture_on_second_gpu(void *nothing) {

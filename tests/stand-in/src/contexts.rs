@@ -17,6 +17,7 @@ pub struct Context {
 thread_local! {
     static CURRENT: Cell<usize> = const { Cell::new(0) };
     static DURING_WAIT: Cell<Option<extern "C" fn()>> = const { Cell::new(None) };
+    static REFUSES_PEER: Cell<bool> = const { Cell::new(false) };
 }
 
 fn primary_of(device: i32) -> usize {
@@ -213,9 +214,16 @@ extern "C" fn cuCtxSynchronize() -> Code {
     })
 }
 
+/// The next call to enable peer access fails.
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_refuse_peer() {
+    REFUSES_PEER.set(true);
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxEnablePeerAccess(peer: usize, _flags: u32) -> Code {
     call(|driver| {
+        require(!REFUSES_PEER.take(), TOO_MANY_PEERS)?;
         let (own, device) = driver.current()?;
         require(driver.device_of(peer)? != device, INVALID_DEVICE)?;
         let is_new = driver.contexts.get_mut(&own).is_some_and(|own| own.peers.insert(peer));
