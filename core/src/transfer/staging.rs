@@ -73,12 +73,33 @@ impl Stream {
         (self.host_pool().limit() / 4 / PIECE as u64).clamp(1, most as u64) as usize
     }
 
+    /// Like `stage`, for an item of a queue. The bus carries the item before it meanwhile, so even one
+    /// below `LONG` can go in long pieces that stay cached. Below `CACHED_PIECE` that is slower.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Stream::enqueue`].
+    pub(crate) unsafe fn stage_item(
+        &self,
+        addr: u64,
+        bytes: &[u8],
+        staged: &mut Vec<HostBuffer<u8>>,
+    ) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe {
+            match bytes.len() >= CACHED_PIECE && has_many_threads() {
+                true => self.send(addr, bytes.chunks(LONG_PIECE), Stores::Cached, staged),
+                false => self.stage(addr, bytes, staged),
+            }
+        }
+    }
+
     /// Queues `bytes` to `addr`, and adds the pieces that carry them to `staged`. Never waits.
     ///
     /// # Safety
     ///
     /// As for [`Stream::enqueue`].
-    pub(crate) unsafe fn stage(
+    unsafe fn stage(
         &self,
         addr: u64,
         bytes: &[u8],

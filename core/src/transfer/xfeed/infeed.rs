@@ -102,7 +102,7 @@ impl<L: Send + 'static> Infeed<L> {
                 for (to, from) in target.arrays_mut().zip(value.arrays()) {
                     // SAFETY: `write_with` orders the stream, and both arrays have the same shape.
                     to.bytes_mut().as_view_mut().write_with(stream, |addr| unsafe {
-                        stream.stage(addr, from.bytes(), &mut staging)
+                        stream.stage_item(addr, from.bytes(), &mut staging)
                     })?;
                 }
                 stream.record();
