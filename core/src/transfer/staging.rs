@@ -74,7 +74,8 @@ impl Stream {
     }
 
     /// Like `stage`, for an item of a queue. The bus carries the item before it meanwhile, so even one
-    /// below `LONG` can go in long pieces that stay cached. Below `CACHED_PIECE` that is slower.
+    /// below `LONG` can go in long pieces that stay cached. The helpers linger only from
+    /// `CACHED_PIECE` on.
     ///
     /// # Safety
     ///
