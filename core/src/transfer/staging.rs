@@ -74,8 +74,8 @@ impl Stream {
     }
 
     /// Like `stage`, for an item of a queue. The bus carries the item before it meanwhile, so even one
-    /// below `LONG` can go in long pieces that stay cached. The helpers linger only from
-    /// `CACHED_PIECE` on.
+    /// below `LONG` can go in long pieces that stay cached. Only from `CACHED_PIECE` on do the
+    /// helpers stay awake until the device has read them.
     ///
     /// # Safety
     ///

@@ -1,5 +1,7 @@
 //! Memory that a captured graph uses stays put for as long as the graph can run.
 
+use std::any::Any;
+
 use tightfit::{Buffer, Error, Runtime, Stream, mib, mock};
 
 use crate::rig::{Rig, eventually, free, on_both, out_of_memory, queue};
@@ -227,23 +229,35 @@ fn finished_work_stays_readable_while_its_stream_captures() {
     }));
 }
 
+/// Starts `work` in a capture on `stream`, and ends the capture while `work` is blocked behind `blocker`.
+/// What it then queues stays held by the result.
+fn miss_capture(
+    gpu: &mock::Device,
+    stream: &Stream,
+    blocker: Box<dyn Any + Send>,
+    work: impl FnOnce() + Send,
+) -> Box<dyn Any + Send> {
+    let captured = stream.backend::<mock::Stream>().unwrap();
+    captured.begin_capture().unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(work);
+        // Time to block.
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        drop(captured.end_capture().unwrap());
+        let hold = gpu.hold(stream);
+        drop(blocker);
+        hold
+    })
+}
+
 #[test]
 fn work_that_misses_its_capture_is_waited_for() {
     let gpu = mock::Device::new();
     let (runtime, own) = setup(&gpu);
     let other = runtime.stream().unwrap();
-    let (first, captured) = (gpu.hold(&own), other.backend::<mock::Stream>().unwrap());
+    let first = gpu.hold(&own);
     let mut buffer = filled(&own, 1);
-    captured.begin_capture().unwrap();
-    let second = std::thread::scope(|scope| {
-        scope.spawn(|| other.fill_bytes(&mut buffer, 7).unwrap());
-        // Time to block behind the first fill.
-        std::thread::sleep(std::time::Duration::from_millis(200));
-        drop(captured.end_capture().unwrap());
-        let second = gpu.hold(&other);
-        drop(first);
-        second
-    });
+    let second = miss_capture(&gpu, &other, first, || other.fill_bytes(&mut buffer, 7).unwrap());
     drop(buffer);
     let next = filled(&own, 2);
     own.synchronize().unwrap();
@@ -257,20 +271,11 @@ fn a_copy_that_misses_its_capture_keeps_its_source() {
     let gpu = mock::Device::new();
     let (runtime, own) = setup(&gpu);
     let (other, writer) = (runtime.stream().unwrap(), runtime.stream().unwrap());
-    let (source, captured) = (filled(&own, 7), other.backend::<mock::Stream>().unwrap());
+    let source = filled(&own, 7);
     own.synchronize().unwrap();
     let first = gpu.hold(&writer);
     let mut target = filled(&writer, 1);
-    captured.begin_capture().unwrap();
-    let second = std::thread::scope(|scope| {
-        scope.spawn(|| other.copy(&mut target, &source).unwrap());
-        // Time to give the source to the capture, and block behind the target's fill.
-        std::thread::sleep(std::time::Duration::from_millis(200));
-        drop(captured.end_capture().unwrap());
-        let second = gpu.hold(&other);
-        drop(first);
-        second
-    });
+    let second = miss_capture(&gpu, &other, first, || other.copy(&mut target, &source).unwrap());
     drop(source);
     let _sentinels = [(); 4].map(|()| filled(&own, 2));
     own.synchronize().unwrap();
